@@ -1,0 +1,366 @@
+"""Symbolic sizes: integer polynomials in canonical form, so that `==` means "equal for every input".
+
+A `Dim` is a plain `int` or an `Expr`. An expression is a sum of products of atoms; an atom is a `Symbol`, which stands
+for a size in [0, MAX_SIZE], or an operation that a polynomial cannot express. `a != b` only means "not known to be
+equal". Expressions have no `<`: ask `bounds` or `is_at_most`, which admit that they may not know.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+MAX_SIZE = 1 << 48
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+
+class Atom:
+    """An indivisible factor of an expression. Its `key` identifies it and sorts it among the others."""
+
+    __slots__ = ("_hash", "high", "key", "low", "symbols")
+
+    def __init__(self, key: str, low: int, high: int, symbols: tuple[Symbol, ...]) -> None:
+        self.key, self.low, self.high, self.symbols = key, low, high, symbols
+        self._hash = hash(key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+    @property
+    def dim(self) -> Expr:
+        """The expression that is just this atom."""
+        return Expr((((self,), 1),))
+
+
+class Symbol(Atom):
+    """A size known only at run time. Symbols that print the same `name` are distinct if their `tag` differs."""
+
+    __slots__ = ("name", "tag")
+
+    def __init__(self, name: str, tag: str = "") -> None:
+        self.name, self.tag = name, tag
+        super().__init__(f"{name!r}{tag!r}", 0, MAX_SIZE, (self,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.tag)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Apply(Atom):
+    """One of the `OPERATIONS` applied to sizes."""
+
+    __slots__ = ("arguments", "operation")
+
+    def __init__(self, operation: str, arguments: Shape, low: int, high: int) -> None:
+        self.operation, self.arguments = operation, arguments
+        key = f"~{operation}({','.join(map(_key, arguments))})"
+        super().__init__(_interned(key), low, high, symbols_of(*arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Apply, (self.operation, self.arguments, self.low, self.high)
+
+    def __repr__(self) -> str:
+        return f"{self.operation}({', '.join(map(str, self.arguments))})"
+
+
+_Product: TypeAlias = tuple[Atom, ...]
+
+
+class Expr:
+    """A polynomial that is not a constant: sorted pairs of a product of atoms and its non-zero coefficient."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: tuple[tuple[_Product, int], ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this expression consists of, if it is no more than that."""
+        (product, coefficient), *others = self.terms
+        return product[0] if not others and coefficient == 1 and len(product) == 1 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect((*self.terms, *_terms(other))) if _is_dim(other) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        return _collect((tuple(sorted(p + q)), a * b) for p, a in self.terms for q, b in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if _is_dim(other) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floordiv(self, other) if _is_dim(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - floordiv(self, other) * other if _is_dim(other) else NotImplemented
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - floordiv(other, self) * self
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"whether {self} is zero is known only at run time")
+
+    def __repr__(self) -> str:
+        text = ""
+        for product, coefficient in sorted(self.terms, key=lambda term: not term[0]):
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not product) + list(map(str, product))
+            text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def symbol(name: str, tag: str = "") -> Expr:
+    """Return the size called `name`."""
+    return Symbol(name, tag).dim
+
+
+def as_symbol(dim: Dim | None) -> Symbol | None:
+    """Return the symbol that `dim` consists of, if it is no more than that."""
+    atom = dim.atom if isinstance(dim, Expr) else None
+    return atom if isinstance(atom, Symbol) else None
+
+
+def symbols_of(*dims: Dim) -> tuple[Symbol, ...]:
+    """Return the symbols that `dims` mention, each once."""
+    atoms = (atom for dim in dims if isinstance(dim, Expr) for product, _ in dim.terms for atom in product)
+    return tuple(dict.fromkeys(found for atom in atoms for found in atom.symbols))
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    """Return a least and a greatest value that `dim` never passes."""
+    if not isinstance(dim, Expr):
+        return dim, dim
+    low = high = 0
+    for product, coefficient in dim.terms:
+        ends = [coefficient, coefficient]
+        for atom in product:
+            corners = [end * limit for end in ends for limit in (atom.low, atom.high)]
+            ends = [min(corners), max(corners)]
+        low, high = low + ends[0], high + ends[1]
+    return low, high
+
+
+def is_at_most(a: Dim, b: Dim) -> bool:
+    """Say whether `a <= b` is known to hold for every input."""
+    if bounds(b - a)[0] >= 0:
+        return True
+    return any(is_at_most(part, b) for part in _parts("min", a) if part != a) or any(
+        is_at_most(a, part) for part in _parts("max", b) if part != b
+    )
+
+
+def prod(dims: Iterable[Dim]) -> Dim:
+    """Return the product of `dims`."""
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def floordiv(a: Dim, b: Dim) -> Dim:
+    """Return `a // b`. A symbolic divisor that turns out to be zero gives zero."""
+    if not isinstance(b, Expr):
+        return _divide_by_constant(a, int(b)) if isinstance(a, Expr) else int(a) // int(b)
+    if (quotient := _divide_exactly(a, b)) is not None:
+        return quotient
+    (low, high), (least, _) = bounds(a), bounds(b)
+    reach = max(-low, high)
+    return Apply("floordiv", (a, b), 0 if low >= 0 and least >= 0 else -reach, reach).dim
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    """Return `a / b` rounded up, for a positive `b`."""
+    return floordiv(a + b - 1, b)
+
+
+def round_up(a: Dim, multiple: int) -> Dim:
+    """Return the least multiple of `multiple` that is at least `a`."""
+    return ceildiv(a, multiple) * multiple
+
+
+def minimum(*dims: Dim) -> Dim:
+    """Return the least of `dims`."""
+    return _extreme("min", min, dims, is_at_most)
+
+
+def maximum(*dims: Dim) -> Dim:
+    """Return the greatest of `dims`."""
+    return _extreme("max", max, dims, lambda a, b: is_at_most(b, a))
+
+
+def if_zero(test: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """Return `then` where `test` is zero and `otherwise` elsewhere."""
+    low, high = bounds(test)
+    if low == high == 0 or then == otherwise:
+        return then
+    if low > 0 or high < 0:
+        return otherwise
+    ends = (*bounds(then), *bounds(otherwise))
+    return Apply("if_zero", (test, then, otherwise), min(ends), max(ends)).dim
+
+
+def stretch(*dims: Dim) -> Dim:
+    """Return the size that `dims` broadcast to, given that they do broadcast: any that is not 1."""
+    parts = [part for part in dict.fromkeys(part for dim in dims for part in _parts("stretch", dim)) if part != 1]
+    if len(parts) < 2 or any(isinstance(part, int) for part in parts):
+        return next((part for part in parts if isinstance(part, int)), parts[0] if parts else 1)
+    return Apply("stretch", tuple(sorted(parts, key=_key)), 0, max(bounds(part)[1] for part in parts)).dim
+
+
+OPERATIONS: dict[str, Callable[..., Dim]] = {
+    "floordiv": lambda a, b: 0 if b == 0 else floordiv(a, b),
+    "min": minimum,
+    "max": maximum,
+    "if_zero": if_zero,
+    "stretch": stretch,
+}
+
+
+def substitute(dim: Dim, known: Mapping[Any, Dim]) -> Dim:
+    """Return `dim` with each atom in `known` replaced, and simplified: an `int` if all its symbols are known."""
+    if not isinstance(dim, Expr):
+        return dim
+    done: dict[Atom, Dim] = {}
+
+    def of_atom(atom: Atom) -> Dim:
+        if atom in known:
+            return known[atom]
+        if not isinstance(atom, Apply):
+            return atom.dim
+        if atom not in done:
+            arguments = tuple(map(of_dim, atom.arguments))
+            result = atom.dim if arguments == atom.arguments else OPERATIONS[atom.operation](*arguments)
+            done[atom] = known.get(result.atom, result) if isinstance(result, Expr) else result
+        return done[atom]
+
+    def of_dim(dim: Dim) -> Dim:
+        if not isinstance(dim, Expr):
+            return dim
+        return sum(coefficient * prod(map(of_atom, product)) for product, coefficient in dim.terms)
+
+    return of_dim(dim)
+
+
+def estimate(dim: Dim, typical: int = 64) -> int:
+    """Guess `dim` for a cost model, taking every symbol to be `typical`."""
+    return int(substitute(dim, dict.fromkeys(symbols_of(dim), typical)))  # type: ignore[arg-type]
+
+
+def _is_dim(candidate: object) -> bool:
+    return isinstance(candidate, (int, Expr)) or (hasattr(candidate, "__index__") and not hasattr(candidate, "__len__"))
+
+
+def _terms(dim: Dim) -> tuple[tuple[_Product, int], ...]:
+    return dim.terms if isinstance(dim, Expr) else (((), operator.index(dim)),)
+
+
+def _collect(terms: Iterable[tuple[_Product, int]]) -> Dim:
+    total: dict[_Product, int] = {}
+    for product, coefficient in terms:
+        total[product] = total.get(product, 0) + coefficient
+    kept = sorted(term for term in total.items() if term[1])
+    return Expr(tuple(kept)) if kept and kept[-1][0] else total.get((), 0)
+
+
+def _key(dim: Dim) -> str:
+    return "+".join("*".join((str(factor), *(atom.key for atom in product))) for product, factor in _terms(dim))
+
+
+def _interned(key: str) -> str:
+    """Shorten a long key to its digest: nested operations would otherwise double it at each level."""
+    if len(key) < 200:
+        return key
+    import hashlib
+
+    return "~" + hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
+
+
+def _parts(operation: str, dim: Dim) -> Shape:
+    atom = dim.atom if isinstance(dim, Expr) else None
+    return atom.arguments if isinstance(atom, Apply) and atom.operation == operation else (dim,)
+
+
+def _extreme(operation: str, pick: Callable[..., int], dims: Shape, beats: Callable[[Dim, Dim], bool]) -> Dim:
+    kept: list[Dim] = []
+    for part in (part for dim in dims for part in _parts(operation, dim)):
+        if not any(beats(other, part) for other in kept):
+            kept = [other for other in kept if not beats(part, other)] + [part]
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(bounds, kept))
+    return Apply(operation, tuple(sorted(kept, key=_key)), pick(lows), pick(highs)).dim
+
+
+def _divide_by_constant(a: Expr, b: int) -> Dim:
+    if b <= 0:
+        return floordiv(-a, -b) if b else 0 // b
+    whole = _collect((product, factor // b) for product, factor in a.terms if not product or factor % b == 0)
+    rest = a - whole * b
+    if not isinstance(rest, Expr):
+        return whole
+    common = math.gcd(b, *(factor for product, factor in rest.terms if product))
+    rest, b = _collect((product, factor // common) for product, factor in rest.terms), b // common
+    # Strided layers nest divisions: (x // m + c) // b is (x + c*m) // (m*b).
+    offset = dict(_terms(rest)).get((), 0)
+    if len(inner := _parts("floordiv", rest - offset)) == 2 and isinstance(inner[1], int):
+        return whole + floordiv(inner[0] + offset * inner[1], inner[1] * b)
+    low, high = bounds(rest)
+    return whole + (low // b if low // b == high // b else Apply("floordiv", (rest, b), low // b, high // b).dim)
+
+
+def _divide_exactly(a: Dim, b: Expr) -> Dim | None:
+    """Long division by leading terms; `None` if it leaves a remainder."""
+
+    def leading(dim: Dim) -> tuple[_Product, int]:
+        return max(_terms(dim), key=lambda term: (len(term[0]), term[0]))
+
+    divisor, scale = leading(b)
+    quotient: Dim = 0
+    while a != 0:
+        product, coefficient = leading(a)
+        left = list(product)
+        for atom in divisor:
+            if atom not in left:
+                return None
+            left.remove(atom)
+        if coefficient % scale:
+            return None
+        term = _collect([(tuple(left), coefficient // scale)])
+        quotient, a = quotient + term, a - term * b
+    return quotient
