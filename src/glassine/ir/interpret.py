@@ -75,7 +75,7 @@ def interpret(graph: Graph, feed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _conform(result: Any, value: Value) -> Any:
-    """Turn NumPy's scalars back into arrays, and round to the declared dtype what a reference computed in a wider one."""
+    """Turn NumPy's scalars into arrays, and round what a reference computed in a wider dtype than the declared."""
     if not isinstance(value.type, TensorType):
         return result
     array = np.asarray(result)
