@@ -55,7 +55,9 @@ RECIPES = {
     "bert": Recipe("google-bert/bert-base-uncased", "AutoModel", TYPED_TOKENS, ("last_hidden_state", "pooler_output")),
     "vit": Recipe("google/vit-base-patch16-224", CLASSIFIER, image(), LOGITS),
     "whisper-enc": Recipe("openai/whisper-tiny", "AutoModel", SPECTROGRAM, submodule="encoder"),
-    "distilgpt2": Recipe("distilbert/distilgpt2", "AutoModelForCausalLM", TOKENS, LOGITS, keywords={"use_cache": False}),
+    "distilgpt2": Recipe(
+        "distilbert/distilgpt2", "AutoModelForCausalLM", TOKENS, LOGITS, keywords={"use_cache": False}
+    ),
     "t5-enc": Recipe("google-t5/t5-small", "T5EncoderModel", TOKENS),
     "mpnet": Recipe("sentence-transformers/all-mpnet-base-v2", "AutoModel", TOKENS),
     "dinov2": Recipe("facebook/dinov2-small", "AutoModel", image()),

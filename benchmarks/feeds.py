@@ -2,14 +2,14 @@
 
 import numpy as np
 
-Feed = dict[str, np.ndarray]
+from benchmarks.engines import Feed
 
 SAMPLE_RATE = 16000
 
 
-def tokens(batch: int, length: int, *, padded: bool = False, types: bool = True) -> Feed:
+def tokens(batch: int, length: int, *, padded: bool = False, types: bool = True, seed: int = 0) -> Feed:
     """Token ids and their mask. With `padded`, each row ends early, at a length of its own."""
-    random = np.random.default_rng([batch, length])
+    random = np.random.default_rng([batch, length, seed])
     lengths = random.integers(max(length // 4, 1), length, (batch, 1)) if padded else np.full((batch, 1), length)
     mask = (np.arange(length) < lengths).astype(np.int64)
     feed = {"input_ids": random.integers(1000, 30000, (batch, length)) * mask, "attention_mask": mask}
@@ -50,7 +50,7 @@ def pages(batch: int, height: int = 640, width: int = 640) -> Feed:
     from PIL import Image, ImageDraw, ImageFont
 
     random = np.random.default_rng([batch, height, width])
-    words = ["light", "passes", "through", "thin", "paper", "Invoice", "total", "1,024.50", "of", "the", "North", "Road"]
+    words = ["light", "passes", "through", "thin", "paper", "Invoice", "total", "1,024.50", "of", "North", "Road"]
     sheets = []
     for _ in range(batch):
         sheet = Image.new("RGB", (width, height), (245, 243, 236))

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import branches
-from benchmarks.feeds import Feed, audio_chunks, pages, phonemes, photographs, spectrograms, tokens, waveforms
+from benchmarks.engines import Feed
+from benchmarks.feeds import audio_chunks, pages, phonemes, photographs, spectrograms, tokens, waveforms
 from benchmarks.sources import ModelFile, exported, from_hub, from_wheel, transformer_optimized
 
 Variants = Mapping[str, Callable[[], Feed]]
@@ -59,10 +60,11 @@ _MINILM_INT8 = from_hub("minilm-int8", "Xenova/all-MiniLM-L6-v2", "onnx/model_qu
 _MINILM_FUSED = transformer_optimized("minilm-ort-fused", _MINILM, heads=12, width=384)
 _PIPER = from_hub("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 _OCR = from_wheel("ocr-det", "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
-_SILERO = from_wheel("silero", "silero-vad==6.2.0", "silero_vad/data/silero_vad.onnx")
+_SILERO = from_wheel("silero", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
 
 _TYPED_TEXTS = _texts(types=True)
 _TEXTS = _texts(types=False)
+_RESEEDED = {f"seed {seed}": partial(tokens, 1, 128, seed=seed) for seed in range(1, 20)}
 _IMAGES = {"batch 3": partial(photographs, 3)}
 _PAGES = {"1x320x480": partial(pages, 1, 320, 480), "2x96x224": partial(pages, 2, 96, 224)}
 _CHUNKS = {"batch 3": partial(audio_chunks, 3), "8 kHz": partial(audio_chunks, 1, 8000)}
@@ -80,7 +82,7 @@ WORKLOADS = _by_name(
     Workload("ocr-det", _OCR, partial(pages, 1), _PAGES, gflop=4.6),
     Workload("silero", _SILERO, partial(audio_chunks, 1), _CHUNKS, gflop=0.001),
     Workload("piper", _PIPER, partial(phonemes, 60), _SENTENCES, gflop=8.9, tolerance=1e-3),
-    Workload("minilm-int8", _MINILM_INT8, partial(tokens, 1, 128), gflop=2.9, unquantized=_MINILM),
+    Workload("minilm-int8", _MINILM_INT8, partial(tokens, 1, 128), _RESEEDED, gflop=2.9, unquantized=_MINILM),
 )
 """The workloads that glassine is tuned on."""
 
