@@ -1,0 +1,90 @@
+"""Demands that the type rules of several layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from glassine.dims import Dim
+from glassine.dtypes import DType, TensorType, bf16, f16, f32, f64, i8, u8
+from glassine.errors import SchemaError, ShapeError
+from glassine.ir import Value
+from glassine.ir.sizes import require_equal
+
+FLOATS = (f16, bf16, f32, f64)
+BYTES = (u8, i8)
+
+ATTRIBUTE_LIMIT = 2**31 - 1
+"""The greatest count or step that an attribute may give, so that the product of two cannot overflow 64 bits."""
+
+
+def require_rank(x: TensorType | Value, what: str, *ranks: int) -> None:
+    """Demand that `x` have one of `ranks`."""
+    if x.rank not in ranks:
+        raise ShapeError(f"{what} must have rank {' or '.join(map(str, ranks))}, not {x.rank}")
+
+
+def require_least_rank(x: TensorType | Value, what: str, rank: int) -> None:
+    """Demand that `x` have at least `rank` axes."""
+    if x.rank < rank:
+        raise ShapeError(f"{what} must have at least {rank} axes, not {x.rank}")
+
+
+def require_shape(x: TensorType | None, what: str, *shape: Dim) -> None:
+    """Demand that `x`, unless it is left out, have exactly `shape`."""
+    if x is not None:
+        require_rank(x, what, len(shape))
+        for axis, (size, wanted) in enumerate(zip(x.shape, shape)):
+            require_equal(size, wanted, f"{what} has size {{}} on axis {axis}, where {{}} is needed")
+
+
+def require_scalar(x: TensorType | None, what: str) -> None:
+    """Demand that `x`, unless it is left out, have one element and at most one axis."""
+    if x is not None and x.rank:
+        require_shape(x, what, 1)
+
+
+def require_dtype(x: TensorType | Value | None, what: str, *allowed: DType) -> None:
+    """Demand that `x`, unless it is left out, have one of the `allowed` element types."""
+    if x is not None and x.dtype not in allowed:
+        raise ShapeError(f"{what} must be {' or '.join(map(str, allowed))}, not {x.dtype}")
+
+
+def require_choice(value: Any, name: str, choices: Collection[Any]) -> None:
+    """Demand that the attribute `name` be one of `choices`."""
+    if value not in choices:
+        raise SchemaError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
+def require_count(value: Any, name: str, least: int = 1, most: int = ATTRIBUTE_LIMIT) -> int:
+    """Demand that the attribute `name` be a whole number from `least` to `most`, and return it."""
+    if not hasattr(value, "__index__") or not least <= value <= most:
+        raise SchemaError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def require_numbers(**attributes: Any) -> None:
+    """Demand that each attribute be one real number."""
+    for name, value in attributes.items():
+        if not hasattr(value, "__float__") or hasattr(value, "__len__"):
+            raise SchemaError(f"{name} must be a number, not {value!r}")
+
+
+def per_axis(values: Sequence[int] | None, name: str, count: int, default: int) -> tuple[int, ...]:
+    """Return the `count` entries of the attribute `name`. Their `default` is also the least that they may be."""
+    if not values:
+        return (default,) * count
+    if len(values) != count:
+        raise SchemaError(f"{name} has {len(values)} entries, where {count} are needed")
+    return tuple(require_count(value, f"each of {name}", default) for value in values)
+
+
+def divide_evenly(size: Dim, parts: int, what: str) -> Dim:
+    """Demand that `size` split into `parts` equal parts, and return the size of one."""
+    require_equal(size % parts, 0, f"{what} ({{}}) cannot be split into {parts} equal parts", size)
+    return size // parts
+
+
+def first(results: tuple[Any, ...], outputs: int, least: int = 1) -> tuple[Any, ...]:
+    """Return as many of an operator's `results` as its node asks for."""
+    return results[: require_count(outputs, "the number of outputs", least, len(results))]

@@ -1,0 +1,88 @@
+"""Phrases that the decompositions of several layers share. All hold for symbolic sizes, and for sizes of zero."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from glassine.dtypes import DType, f32, f64
+from glassine.ir import Constant, Value, building
+from glassine.ops.nn._core import Cast, Concat, Expand, Range, Reshape, Shape, Slice, Squeeze, Unsqueeze
+
+Size: TypeAlias = Any
+"""A size inside a decomposition: an `int`, or a one-element int64 vector if it is symbolic. Both have `+ - *`."""
+
+
+def constant(array: Any, beside: Value, dtype: DType | None = None) -> Value:
+    """Return `array` as a value in the graph of `beside`, with its element type unless `dtype` gives another."""
+    assert beside.graph is not None
+    with building(beside.graph):
+        return Constant(value=np.asarray(array).astype((dtype or beside.dtype).numpy))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    """Return `x` with the element type `dtype`."""
+    return x if x.dtype is dtype else Cast(x, to=dtype)
+
+
+def widen(x: Value) -> Value:
+    """Return `x` in the precision that layers compute in: float32, unless it is float64."""
+    return x if x.dtype is f64 else cast(x, f32)
+
+
+def size(x: Value, axis: int) -> Size:
+    """Return the size of one axis of `x`."""
+    axis %= x.rank
+    return x.shape[axis] if isinstance(x.shape[axis], int) else Shape(x, start=axis, end=axis + 1)
+
+
+def sizes(x: Value) -> list[Size]:
+    """Return the size of every axis of `x`."""
+    return [size(x, axis) for axis in range(x.rank)]
+
+
+def quotient(a: Size, b: Size) -> Size:
+    """Return `a // b` for sizes that are not negative."""
+    return a / b if isinstance(a, Value) or isinstance(b, Value) else a // b
+
+
+def vector(*parts: Size) -> Any:
+    """Return sizes as the int64 vector that operators take."""
+    if not any(isinstance(part, Value) for part in parts):
+        return np.array(parts, np.int64)
+    pieces = [part if isinstance(part, Value) else np.array([part], np.int64) for part in parts]
+    return Concat(*pieces, axis=0) if len(pieces) > 1 else pieces[0]
+
+
+def reshape(x: Value, *shape: Size) -> Value:
+    """Return `x` with the given sizes."""
+    return Reshape(x, vector(*shape), allowzero=1)
+
+
+def expand(x: Value, *shape: Size) -> Value:
+    """Return `x` broadcast to the given sizes."""
+    return Expand(x, vector(*shape))
+
+
+def section(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
+    """Return `x[start:stop:step]` along `axis`."""
+    return Slice(x, vector(start), vector(stop), vector(axis), vector(step))
+
+
+def positions(count: Size, beside: Value) -> Value:
+    """Return 0, 1, ... up to `count` as an int64 vector in the graph of `beside`."""
+    assert beside.graph is not None
+    with building(beside.graph):
+        return Range(np.int64(0), Squeeze(count, [0]) if isinstance(count, Value) else np.int64(count), np.int64(1))
+
+
+def along(values: Value, axis: int, rank: int) -> Value:
+    """Shape a vector so that it broadcasts along `axis` of a tensor of `rank`."""
+    trailing = rank - 1 - axis % rank
+    return Unsqueeze(values, list(range(1, trailing + 1))) if trailing else values
+
+
+def scalar(x: Value) -> Value:
+    """Return a tensor of one element without its axes."""
+    return reshape(x) if x.rank else x
