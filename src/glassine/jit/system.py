@@ -1,0 +1,80 @@
+"""What kernels rarely need and the pool and the plan interpreter do: atomics, spinning, checked arithmetic, failure."""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from glassine.dtypes import boolean, i32, i64
+from glassine.jit.control import give, when
+from glassine.jit.emitter import POINTER, WORD, emitter
+from glassine.jit.numbers import Index, Number, number
+from glassine.jit.tensor import memory
+
+FAILURE_WORDS = 5
+"""A failure record: which of the kernel's messages, counted from 1, and up to four numbers to put in it."""
+
+
+def _pointer(address: Index) -> ir.Value:
+    return emitter().builder.inttoptr(number(address).ir, POINTER)
+
+
+def atomic_load(address: Index) -> Number:
+    """Read a word. Like every atomic here, it is sequentially consistent."""
+    return Number(emitter().builder.load_atomic(_pointer(address), "seq_cst", 8, typ=WORD), i64)
+
+
+def atomic_store(address: Index, value: Index) -> None:
+    """Write a word."""
+    atomic_swap(address, value)
+
+
+def atomic_swap(address: Index, value: Index) -> Number:
+    """Write a word and return what it was."""
+    return Number(emitter().builder.atomic_rmw("xchg", _pointer(address), number(value).ir, "seq_cst"), i64)
+
+
+def atomic_add(address: Index, amount: Index) -> Number:
+    """Add to a word and return what it was."""
+    return Number(emitter().builder.atomic_rmw("add", _pointer(address), number(amount).ir, "seq_cst"), i64)
+
+
+def compare_and_swap(address: Index, expected: Index, value: Index) -> Number:
+    """Write a word if it holds `expected`, and say whether it did."""
+    builder = emitter().builder
+    pair = builder.cmpxchg(_pointer(address), number(expected).ir, number(value).ir, "seq_cst", "seq_cst")
+    return Number(builder.extract_value(pair, 1), boolean)
+
+
+def relax() -> None:
+    """Tell the CPU that this is a spin loop."""
+    active = emitter()
+    if active.target.is_x86:
+        active.intrinsic("llvm.x86.sse2.pause", ir.VoidType(), [])
+    else:
+        active.intrinsic("llvm.aarch64.hint", ir.VoidType(), [number(1, i32).ir])
+
+
+def checked(operation: str, a: Index, b: Index) -> tuple[Number, Number]:
+    """Return the "add", "sub" or "mul" of two words, and whether it overflowed."""
+    builder = emitter().builder
+    pair = getattr(builder, f"s{operation}_with_overflow")(number(a).ir, number(b).ir)
+    return Number(builder.extract_value(pair, 0), i64), Number(builder.extract_value(pair, 1), boolean)
+
+
+def copy_bytes(destination: Index, source: Index, count: Index) -> None:
+    """Copy between addresses; the ranges may overlap."""
+    operands = [_pointer(destination), _pointer(source), number(count).ir, number(False).ir]
+    emitter().intrinsic("llvm.memmove.p0.p0.i64", ir.VoidType(), operands)
+
+
+def fail_if(condition: Number, message: str, *shown: Index) -> None:
+    """End the task, and after it the run, if `condition` holds. `message` has a {} for each of `shown`."""
+    active = emitter()
+    if message not in active.failures:
+        active.failures.append(message)
+    with when(condition):
+        record = memory(Number(active.word(0), i64))
+        with when(compare_and_swap(record.address(), 0, active.failures.index(message) + 1)):
+            for index, value in enumerate(shown[: FAILURE_WORDS - 1], 1):
+                record[index] = value
+        give()

@@ -1,0 +1,1 @@
+"""Plans, and what runs them. It knows no passes and no kernels."""
