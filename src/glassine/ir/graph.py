@@ -19,6 +19,7 @@ from glassine.errors import GraphError
 from glassine.guards import Guard
 from glassine.ir.op import INTERNAL, Op, lookup, op
 from glassine.ir.sizes import Facts, current_node
+from glassine.ir.text import describe
 from glassine.ir.typecheck import infer_node, infer_outputs
 
 
@@ -272,6 +273,12 @@ class Graph:
 
     def __len__(self) -> int:
         return len(self.nodes)
+
+    def __str__(self) -> str:
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r} with {len(self)} nodes>"
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, those of regions included."""

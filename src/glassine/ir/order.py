@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from glassine.errors import GraphError
-from glassine.ir.graph import Graph, Node
+
+if TYPE_CHECKING:
+    from glassine.ir.graph import Graph, Node
 
 
 def has_side_effects(node: Node) -> bool:
