@@ -62,8 +62,12 @@ RECIPES = {
     "mpnet": Recipe("sentence-transformers/all-mpnet-base-v2", "AutoModel", TOKENS),
     "dinov2": Recipe("facebook/dinov2-small", "AutoModel", image()),
     "wav2vec2": Recipe("facebook/wav2vec2-base-960h", "AutoModelForCTC", WAVEFORM, LOGITS),
-    "mobilenetv2": Recipe("google/mobilenet_v2_1.0_224", CLASSIFIER, image(), LOGITS),
-    "convnext": Recipe("facebook/convnext-tiny-224", CLASSIFIER, image(), LOGITS),
+    "distilbert": Recipe(
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "AutoModelForQuestionAnswering",
+        TOKENS,
+        ("start_logits", "end_logits"),
+    ),
 }
 
 

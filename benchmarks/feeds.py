@@ -54,7 +54,7 @@ def pages(batch: int, height: int = 640, width: int = 640) -> Feed:
     sheets = []
     for _ in range(batch):
         sheet = Image.new("RGB", (width, height), (245, 243, 236))
-        for top in range(16, height - 40, 48):
+        for top in range(8, height - 39, 48):
             font = ImageFont.load_default(int(random.integers(18, 30)))
             line = " ".join(random.choice(words, random.integers(2, 8)))
             ImageDraw.Draw(sheet).text((int(random.integers(10, 60)), top), line, (20, 20, 30), font)

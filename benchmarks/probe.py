@@ -1,6 +1,8 @@
 """The measurements that are taken inside an engine's process. Imports here count towards every start-up time."""
 
+import contextlib
 import gc
+import io
 import os
 import time
 from collections.abc import Callable
@@ -97,7 +99,8 @@ class Probe:
         if self.engine.library == "onnxslim":
             from onnxslim import slim
 
-            return _seconds(lambda: slim(source, target))
+            with contextlib.redirect_stdout(io.StringIO()):  # it prints a long summary
+                return _seconds(lambda: slim(source, target))
 
         from glassine import load, optimize, save
 

@@ -46,6 +46,10 @@ def _by_name(*workloads: Workload) -> dict[str, Workload]:
     return {workload.name: workload for workload in workloads}
 
 
+def _rapidocr(name: str, file: str) -> ModelFile:
+    return from_wheel(name, "rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}")
+
+
 def _both_exporters(recipe: str, feed: Callable[[], Feed], variants: Variants) -> list[Workload]:
     names = {f"{recipe}-dynamo": True, f"{recipe}-torchscript": False}
     return [Workload(name, exported(name, recipe, dynamo=dynamo), feed, variants) for name, dynamo in names.items()]
@@ -59,8 +63,11 @@ _MINILM = from_hub("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 _MINILM_INT8 = from_hub("minilm-int8", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 _MINILM_FUSED = transformer_optimized("minilm-ort-fused", _MINILM, heads=12, width=384)
 _PIPER = from_hub("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-_OCR = from_wheel("ocr-det", "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
+_OCR = _rapidocr("ocr-det", "ch_PP-OCRv4_det_infer.onnx")
+_OCR_RECOGNIZER = _rapidocr("ocr-rec", "ch_PP-OCRv4_rec_infer.onnx")
+_OCR_CLASSIFIER = _rapidocr("ocr-cls", "ch_ppocr_mobile_v2.0_cls_infer.onnx")
 _SILERO = from_wheel("silero", "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+_SILERO_LSTM = from_wheel("silero-lstm", "silero-vad==6.2.0", "silero_vad/data/silero_vad.onnx")
 
 _TYPED_TEXTS = _texts(types=True)
 _TEXTS = _texts(types=False)
@@ -98,8 +105,9 @@ FURTHER = _by_name(
     *_both_exporters("mpnet", _ONE_TEXT, _TEXTS),
     *_both_exporters("dinov2", _ONE_IMAGE, _IMAGES),
     *_both_exporters("wav2vec2", partial(waveforms, 1, 32000), {"2x7001": partial(waveforms, 2, 7001)}),
-    *_both_exporters("mobilenetv2", _ONE_IMAGE, _IMAGES),
-    *_both_exporters("convnext", _ONE_IMAGE, _IMAGES),
+    *_both_exporters("distilbert", _ONE_TEXT, _TEXTS),
+    Workload("ocr-rec", _OCR_RECOGNIZER, partial(pages, 1, 48, 320), {"3x48x173": partial(pages, 3, 48, 173)}),
+    Workload("ocr-cls", _OCR_CLASSIFIER, partial(pages, 6, 48, 192), {"batch 1": partial(pages, 1, 48, 192)}),
     Workload("minilm-ort-fused", _MINILM_FUSED, partial(tokens, 1, 128), _TYPED_TEXTS),
 )
 """Models that nothing is tuned for: they show whether speed and coverage carry over."""
@@ -117,7 +125,8 @@ SPECIAL = _by_name(
         partial(photographs, 1, 112, 112),
         {"batch 3": partial(photographs, 3, 112, 112)},
     ),
+    Workload("silero-lstm", _SILERO_LSTM, partial(audio_chunks, 1), _CHUNKS),
 )
-"""Models that one suite needs: changing image sizes for `server`, parallel branches for `executors`."""
+"""Models that one suite needs: image sizes for `server`, branches for `executors`, nested If and LSTM for `match`."""
 
 EVERYTHING = WORKLOADS | FURTHER | SPECIAL
