@@ -1,1 +1,104 @@
-"""The operators, by family. Each has a schema, a type rule and a NumPy reference, at its newest ONNX version."""
+"""Every operator, under its ONNX name and in its newest version. Importing this package registers them all."""
+
+# ruff: noqa: F401
+
+from glassine.ir import Constant
+from glassine.ops.activations import (
+    Celu,
+    Clip,
+    Dropout,
+    Elu,
+    Gelu,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu,
+    Mish,
+    PRelu,
+    Relu,
+    Selu,
+    Shrink,
+    Sigmoid,
+    Softplus,
+    Softsign,
+    Swish,
+    ThresholdedRelu,
+)
+from glassine.ops.arithmetic import (
+    Add,
+    And,
+    BitShift,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
+    Div,
+    Equal,
+    Greater,
+    GreaterOrEqual,
+    Less,
+    LessOrEqual,
+    Max,
+    Mean,
+    Min,
+    Mod,
+    Mul,
+    Or,
+    Pow,
+    Sub,
+    Sum,
+    Where,
+    Xor,
+)
+from glassine.ops.cast import BitCast, Cast, CastLike
+from glassine.ops.gather import Gather, GatherElements, GatherND
+from glassine.ops.generate import ConstantOfShape, Range
+from glassine.ops.linalg import Det, Gemm, MatMul
+from glassine.ops.movement import Concat, Expand, Pad, Slice, Split
+from glassine.ops.reduce import (
+    ArgMax,
+    ArgMin,
+    Hardmax,
+    LogSoftmax,
+    ReduceL1,
+    ReduceL2,
+    ReduceLogSum,
+    ReduceLogSumExp,
+    ReduceMax,
+    ReduceMean,
+    ReduceMin,
+    ReduceProd,
+    ReduceSum,
+    ReduceSumSquare,
+    Softmax,
+)
+from glassine.ops.shapes import Flatten, Identity, Reshape, Shape, Size, Squeeze, StopGradient, Transpose, Unsqueeze
+from glassine.ops.unary import (
+    Abs,
+    Acos,
+    Acosh,
+    Asin,
+    Asinh,
+    Atan,
+    Atanh,
+    BitwiseNot,
+    Ceil,
+    Cos,
+    Cosh,
+    Erf,
+    Exp,
+    Expm1,
+    Floor,
+    IsInf,
+    IsNaN,
+    Log,
+    Log1p,
+    Neg,
+    Not,
+    Reciprocal,
+    Round,
+    Sign,
+    Sin,
+    Sinh,
+    Sqrt,
+    Tan,
+    Tanh,
+)

@@ -1,0 +1,141 @@
+"""What the operator families share: sets of element types, and helpers for type rules and references."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from glassine import dims
+from glassine.dims import Dim
+from glassine.dtypes import DType, TensorType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from glassine.errors import RunError, SchemaError, ShapeError
+from glassine.ir.sizes import Facts, Scope, assume_at_most, require_equal, scope
+from glassine.ir.typecheck import MAX_TRACKED
+
+F = TypeVar("F", bound=Callable[..., Any])
+Axes: TypeAlias = tuple[int, ...]
+
+FLOATS = (f32, f64, f16, bf16)
+INTEGERS = (i64, i32, i16, i8, u64, u32, u16, u8)
+NUMBERS = (*FLOATS, *INTEGERS)
+INDICES = (i64, i32)
+BOOLEAN = (boolean,)
+IN_PLACE = ((0, 0),)
+
+MAX_LISTED = 1 << 16
+"""The longest list of sizes, axes or amounts that a rule will spell out."""
+
+
+def elements(t: TensorType) -> list[Dim | None] | None:
+    """Return the entries of a list of sizes or axes, with `None` for each unknown one; `None` if its length is."""
+    if t.known_shape is not None and t.rank > 1:
+        raise ShapeError(f"a list of sizes or axes must have one axis, but is {t}")
+    if not t.is_static or not isinstance(count := t.size, int):
+        return None
+    if count > MAX_LISTED:
+        raise ShapeError(f"a list of sizes or axes cannot have {count} entries")
+    return [None] * count if t.contents is None else t.contents.ravel().tolist()
+
+
+def integers(t: TensorType) -> Axes | None:
+    """Return the entries of a list of integers, if they are the same in every run."""
+    listed = elements(t)
+    return None if listed is None or not all(isinstance(entry, int) for entry in listed) else cast(Axes, tuple(listed))
+
+
+def require_scalar(t: TensorType | None, what: str) -> None:
+    """Demand that `t`, unless it is left out, have one element. Exporters often give a scalar the shape [1]."""
+    if t is not None:
+        require_equal(t.size, 1, f"{what} must be one value, but has {{}}", t.size)
+
+
+def scalar(t: TensorType, what: str) -> Dim | None:
+    """Demand that the integer or boolean `t` have one element, and return that if it is known."""
+    require_scalar(t, what)
+    return t.sizes[0] if t.sizes else None
+
+
+def require_rank(t: TensorType, least: int, most: int | None = None, what: str = "its input") -> None:
+    """Demand that `t` have at least `least` axes, and at most `most`."""
+    if t.rank < least or (most is not None and t.rank > most):
+        wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
+        raise ShapeError(f"{what} has {t.rank} axes, but needs {wanted}")
+
+
+def require_choice(name: str, given: Any, choices: Collection[Any]) -> None:
+    """Demand that the attribute `name` be one of `choices`."""
+    if given not in choices:
+        raise SchemaError(f'its attribute "{name}" is {given!r}, but must be one of {", ".join(map(repr, choices))}')
+
+
+def expect_at_most(a: Dim, b: Dim, typical: int = 4096) -> bool:
+    """Bet that `a <= b` if that holds when every symbol is `typical`: a bet that usually fails costs a second plan."""
+    return dims.is_at_most(a, b) or (dims.estimate(b - a, typical) >= 0 and assume_at_most(a, b))
+
+
+def replaced(shape: dims.Shape, axis: int, *sizes: Dim) -> dims.Shape:
+    """Return `shape` with `sizes` in place of the size of `axis`, which is counted from the front."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def standalone(function: F) -> F:
+    """Let size logic be called outside a type rule too. There it makes no bets: the node's guards already stand."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        token = scope.set(scope.get(None) or Scope(cast(Any, None), Facts()))
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            scope.reset(token)
+
+    return cast(F, wrapper)
+
+
+def tracked(result: TensorType, formula: Callable[..., Dim | None] | None, *inputs: TensorType) -> TensorType:
+    """Give an elementwise `result` the contents that `formula` computes from sizes, one element at a time.
+
+    Unlike a `symbolic` rule this runs inside the type rule, so the formula may bet. Constants are left to the reference.
+    """
+    integral = all(t.dtype in (i64, i32, boolean) for t in (result, *inputs))
+    if formula is None or not integral or all(t.constant is not None for t in inputs):
+        return result
+    if not result.is_static or not dims.is_at_most(result.size, MAX_TRACKED) or all(t.contents is None for t in inputs):
+        return result
+    columns = np.broadcast(*(np.array(None) if t.contents is None else t.contents.astype(object) for t in inputs))
+    found = [None if any(entry is None for entry in row) else formula(*(entry + 0 for entry in row)) for row in columns]
+    contents = np.array(found, object).reshape(columns.shape)
+    return result.with_contents(np.broadcast_to(contents, cast(Axes, result.shape)))
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Say whether `dtype` is a float that is computed as float32."""
+    return dtype.is_float and dtype.bits < 32
+
+
+def widen(x: np.ndarray) -> np.ndarray:
+    """Return `x` as float32 if it is a narrower float."""
+    return x.astype(np.float32) if x.itemsize < 4 and DType.of(x.dtype).is_float else x
+
+
+def widened(reference: F) -> F:
+    """Make a reference compute narrow floats in float32, and round a float result to the dtype of its first input."""
+
+    @functools.wraps(reference)
+    def wrapper(*arrays: Any, **attributes: Any) -> np.ndarray:
+        result = np.asarray(reference(*(x if x is None else widen(x) for x in arrays), **attributes))
+        return result.astype(arrays[0].dtype, copy=False) if result.dtype.kind == "f" else result
+
+    return cast(F, wrapper)
+
+
+def checked_indices(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
+    """Return `indices` counted from the front of an axis of `size` elements. One out of range is an error."""
+    indices = indices.astype(np.int64, copy=False)
+    outside = (indices < -size) | (indices >= size)
+    if outside.any():
+        raise RunError(f"index {indices[outside].flat[0]} is out of range for axis {axis}, which has size {size}")
+    return np.where(indices < 0, indices + size, indices)
