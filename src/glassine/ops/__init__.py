@@ -49,10 +49,16 @@ from glassine.ops.arithmetic import (
     Xor,
 )
 from glassine.ops.cast import BitCast, Cast, CastLike
+from glassine.ops.control import If, Loop, Scan
+from glassine.ops.cumulative import CumProd, CumSum, LogCumSumExp
+from glassine.ops.einsum import Einsum
 from glassine.ops.gather import Gather, GatherElements, GatherND
 from glassine.ops.generate import ConstantOfShape, Range
 from glassine.ops.linalg import Det, Gemm, MatMul
+from glassine.ops.masks import EyeLike, OneHot, Trilu
 from glassine.ops.movement import Concat, Expand, Pad, Slice, Split
+from glassine.ops.packing import Pack, Unpack
+from glassine.ops.rearrange import CenterCropPad, DepthToSpace, ReverseSequence, SpaceToDepth, Tile
 from glassine.ops.reduce import (
     ArgMax,
     ArgMin,
@@ -70,6 +76,8 @@ from glassine.ops.reduce import (
     ReduceSumSquare,
     Softmax,
 )
+from glassine.ops.scatter import ScatterElements, ScatterND, TensorScatter
+from glassine.ops.search import Compress, NonZero, TopK, Unique
 from glassine.ops.shapes import Flatten, Identity, Reshape, Shape, Size, Squeeze, StopGradient, Transpose, Unsqueeze
 from glassine.ops.unary import (
     Abs,

@@ -117,10 +117,8 @@ BitwiseAnd = _binary("BitwiseAnd", "a & b.", np.bitwise_and, INTEGERS, commutati
 BitwiseOr = _binary("BitwiseOr", "a | b.", np.bitwise_or, INTEGERS, commutative=True)
 BitwiseXor = _binary("BitwiseXor", "a ^ b.", np.bitwise_xor, INTEGERS, commutative=True)
 
-Min = _variadic("Min", "The least input, or NaN.", lambda *xs: functools.reduce(np.minimum, xs), NUMBERS, dims.minimum)
-Max = _variadic(
-    "Max", "The largest input, or NaN.", lambda *xs: functools.reduce(np.maximum, xs), NUMBERS, dims.maximum
-)
+Min = _variadic("Min", "The minimum, or NaN.", lambda *xs: functools.reduce(np.minimum, xs), NUMBERS, dims.minimum)
+Max = _variadic("Max", "The maximum, or NaN.", lambda *xs: functools.reduce(np.maximum, xs), NUMBERS, dims.maximum)
 Sum = _variadic("Sum", "The sum of the inputs.", lambda *xs: functools.reduce(np.add, xs), NUMBERS)
 Mean = _variadic("Mean", "The mean of the inputs.", lambda *xs: functools.reduce(np.add, xs) / len(xs), FLOATS)
 

@@ -17,7 +17,7 @@ _LARGEST = {"f8e4m3fn": 448, "f8e4m3fnuz": 240, "f8e5m2": 57344, "f8e5m2fnuz": 5
 
 
 def convert(x: np.ndarray, to: DType, *, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
-    """Return `x` as `to`. Floats round to nearest, or toward zero if `to` is an integer; integers keep their low bits."""
+    """Return `x` as `to`. A float rounds to nearest, or toward zero for an integer; an integer keeps its low bits."""
     source = DType.of(x.dtype)
     if source is to:
         return x

@@ -98,7 +98,7 @@ def standalone(function: F) -> F:
 def tracked(result: TensorType, formula: Callable[..., Dim | None] | None, *inputs: TensorType) -> TensorType:
     """Give an elementwise `result` the contents that `formula` computes from sizes, one element at a time.
 
-    Unlike a `symbolic` rule this runs inside the type rule, so the formula may bet. Constants are left to the reference.
+    Unlike a `symbolic` rule this runs inside the type rule, so the formula may bet. The reference folds constants.
     """
     integral = all(t.dtype in (i64, i32, boolean) for t in (result, *inputs))
     if formula is None or not integral or all(t.constant is not None for t in inputs):
@@ -139,3 +139,8 @@ def checked_indices(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
     if outside.any():
         raise RunError(f"index {indices[outside].flat[0]} is out of range for axis {axis}, which has size {size}")
     return np.where(indices < 0, indices + size, indices)
+
+
+def zero(dtype: np.dtype[Any]) -> np.ndarray:
+    """Return what pads a tensor of `dtype`: zero, or the empty string."""
+    return np.array("", object) if dtype.kind == "O" else np.zeros((), dtype)

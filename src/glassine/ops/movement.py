@@ -31,6 +31,7 @@ from glassine.ops.common import (
     require_choice,
     require_scalar,
     standalone,
+    zero,
 )
 
 _FAR = 10**9  # exporters write "to the end" as a constant at least this large
@@ -257,7 +258,6 @@ def Pad(
 
 
 @Pad.reference
-@Pad.symbolic
 def _(
     x: np.ndarray, pads: np.ndarray, value: np.ndarray | None = None, axes: np.ndarray | None = None, *, mode: Any
 ) -> np.ndarray:
@@ -267,13 +267,7 @@ def _(
     added = [(max(before, 0), max(after, 0)) for before, after in amounts]
     if mode != "constant" and kept.size and kept.ndim:
         return np.pad(kept, added, mode)
-    fill = _zero(x) if value is None else value.reshape(())
-    result = np.full(shape, fill, np.result_type(x, fill))
+    result = np.full(shape, zero(x.dtype) if value is None else value.reshape(()), x.dtype)
     if kept.size:
         result[(*(slice(before, before + size) for size, (before, _) in zip(kept.shape, added)), ...)] = kept
     return result
-
-
-def _zero(x: np.ndarray) -> np.ndarray:
-    is_text = x.dtype == object and all(isinstance(entry, str) for entry in x.flat[:1])
-    return np.array("", object) if is_text else np.zeros((), x.dtype)
