@@ -54,7 +54,7 @@ def _as_names(names: Sequence[str] | dict[str, Value]) -> list[str]:
 
 
 def _values_by_name(graph: Graph) -> dict[str, Value]:
-    """Values answer to the names that they had in the user's model, to their own, and to those they are output under."""
+    """Values answer to their names in the user's model, to their own, and to those that they are output under."""
     values = [value for node in graph for value in node.outputs]
     former = {name: value for value in values for name, perm in value.origins.items() if perm is None}
     return former | {value.name: value for value in values if value.name} | graph.outputs

@@ -209,6 +209,17 @@ class Node:
             value.uses[self, index] = None
         self._announce(*(end.producer for end in (old, value) if end is not None))
 
+    def set_inputs(self, values: Iterable[Value | None]) -> None:
+        """Connect all the inputs anew. Their number may change."""
+        old, self.inputs = self.inputs, tuple(values)
+        for index, value in enumerate(old):
+            if value is not None:
+                del value.uses[self, index]
+        for index, value in enumerate(self.inputs):
+            if value is not None:
+                value.uses[self, index] = None
+        self._announce(*(end.producer for end in (*old, *self.inputs) if end is not None))
+
     def add_control_predecessor(self, other: Node) -> None:
         """Make this node wait for `other`. Adding an edge twice does nothing."""
         if other is self:

@@ -1,12 +1,13 @@
 """Edit graphs: the node-pass driver, pattern rules, and the edits that both are made of."""
 
+from glassine.rewrite.commit import prune, substitute
 from glassine.rewrite.driver import Pass, Visit, drive
-from glassine.rewrite.edit import isolate, remove, replace
-from glassine.rewrite.matching import match
+from glassine.rewrite.edit import is_needed, isolate, remove, replace
+from glassine.rewrite.matching import match, same_attribute
 from glassine.rewrite.report import ConvergenceError, NearMiss, Report, Rewrite
 from glassine.rewrite.rules import Rule, RuleSet, rule
 
 __all__ = [
-    "ConvergenceError", "NearMiss", "Pass", "Report", "Rewrite", "Rule", "RuleSet", "Visit", "drive", "isolate",
-    "match", "remove", "replace", "rule",
+    "ConvergenceError", "NearMiss", "Pass", "Report", "Rewrite", "Rule", "RuleSet", "Visit", "drive", "is_needed",
+    "isolate", "match", "prune", "remove", "replace", "rule", "same_attribute", "substitute",
 ]  # fmt: skip

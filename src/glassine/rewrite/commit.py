@@ -9,14 +9,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from glassine import dims
 from glassine.dtypes import TensorType
 from glassine.errors import PassError
 from glassine.ir import Constant, Input, Node, Origin, Value
+from glassine.ir.order import has_side_effects
 from glassine.ir.sizes import complexity
 from glassine.rewrite.driver import Visit, tells_more
 from glassine.rewrite.edit import erase, is_needed, wait_for
-from glassine.rewrite.report import ConvergenceError, Rewrite
+from glassine.rewrite.report import ConvergenceError
 
 _REPEATS = 32
 """One rule may rebuild one spot from the same operands this often before that is taken for a loop."""
@@ -25,7 +28,38 @@ _FEW_USES = 4
 """A value with more uses than this is inside no pattern, so losing one of them cannot let a pattern match."""
 
 
-def obstacle(root: Node, replacements: Sequence[Value | None], built: Sequence[Node]) -> str | None:
+def substitute(node: Node, result: Any, visit: Visit, *, index: int = 0) -> bool:
+    """For a node pass: do with `result` what is done with a rule's, and say whether it replaced `node`.
+
+    A single value stands for output `index`. If nothing is replaced, the nodes that the pass added are erased.
+    """
+    if result is not None and not isinstance(result, str):
+        try:
+            replacements = _replacements(node, result, index, visit)
+            result = _obstacle(node, replacements, visit.added)
+        except PassError:
+            discard(visit.added)
+            raise
+        if result is None and visit.allows(node):
+            _commit(node, replacements, visit)
+            visit.added.clear()
+            return True
+    if visit.added:
+        discard(visit.added)
+    if result is not None:
+        visit.decline(node, result)
+    return False
+
+
+def _replacements(node: Node, result: Any, index: int, visit: Visit) -> list[Value | None]:
+    given = list(result) if isinstance(result, tuple | list) else [*[None] * index, result]
+    values = [visit.graph.add_constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in given]
+    if not all(value is None or isinstance(value, Value) for value in values):
+        raise PassError(f"a rule returns values, arrays, a reason or None, not {result!r}")
+    return (values + [None] * len(node.outputs))[: len(node.outputs)]
+
+
+def _obstacle(root: Node, replacements: Sequence[Value | None], built: Sequence[Node]) -> str | None:
     """Say why `replacements` cannot stand for the outputs of `root`, if so. A wrong type is an error in the rule."""
     if all(new is None or new is old for old, new in zip(root.outputs, replacements)):
         return "it gave back the node's own outputs"
@@ -39,18 +73,19 @@ def obstacle(root: Node, replacements: Sequence[Value | None], built: Sequence[N
     return None
 
 
-def commit(rule: str, root: Node, replacements: Sequence[Value | None], visit: Visit) -> None:
+def _commit(root: Node, replacements: Sequence[Value | None], visit: Visit) -> None:
     """Make everything that used the outputs of `root` use `replacements`."""
     built = dict.fromkeys(visit.added)
     pairs = [(old, new) for old, new in zip(root.outputs, replacements) if new is not None and new is not old]
     readers = [_rewire(old, new, built) for old, new in pairs]
     heirs = list(dict.fromkeys(new.producer for _, new in pairs))
     inputs, awaiting = root.inputs, list(root.control_successors)
+    effects = [node for node in built if has_side_effects(node)] if awaiting or root.control_predecessors else []
     for successor in awaiting:
-        wait_for(successor, (heir for heir in heirs if heir.op not in (Constant, Input)))
+        wait_for(successor, (heir for heir in (*heirs, *effects) if heir.op not in (Constant, Input)))
+    for node in effects:
+        wait_for(node, root.control_predecessors)
 
-    for node in built:
-        wait_for(node, root.control_predecessors if node.op.has("side_effects") else ())
     survives = any(value.is_used for value in root.outputs)
     erased, awaited, bereft = _erase_dead([] if survives else [root], built)
     if awaited:
@@ -74,31 +109,31 @@ def commit(rule: str, root: Node, replacements: Sequence[Value | None], visit: V
     _touch_producers(bereft, visit)
 
     twins = [heir for heir in heirs if heir.op is root.op and heir.inputs == inputs and heir.op is not Constant]
-    origins = tuple(root.origins)
     removed = _bequeath([root, *dead] if survives else dead, new_nodes or twins)
     count = sum(node.op is not Constant for node in dead)
-    visit.record(Rewrite(rule, origins, removed, count, len(new_nodes)), root)
+    visit.record(root, removed=removed, erased=count, added=len(new_nodes))
     if new_nodes:
-        _watch_for_loop(rule, root, new_nodes, visit)
+        _watch_for_loop(root, new_nodes, visit)
 
 
-def discard(built: Sequence[Node]) -> None:
+def discard(built: list[Node]) -> None:
     """Erase what a rule built before it declined."""
     for node in built:
         node.disconnect()
     for node in built:
         if node.graph is not None:
             node.graph.erase(node)
+    built.clear()
 
 
-def prune(rule: str, candidates: Iterable[Node], visit: Visit) -> None:
+def prune(candidates: Iterable[Node], visit: Visit) -> None:
     """Erase those of `candidates` that nothing needs, then whatever only they needed, and enter that in the journal."""
     erased, _, bereft = _erase_dead([], candidates, through_control=True)
     if erased:
         _touch_producers(bereft, visit)
         removed = tuple(origin for node in erased for origin in node.origins)
         count = sum(node.op is not Constant for node in erased)
-        visit.record(Rewrite(rule, tuple(erased[0].origins), removed, count), erased[0])
+        visit.record(erased[0], removed=removed, erased=count)
 
 
 def _check_type(old: Value, new: Value) -> None:
@@ -187,7 +222,7 @@ def _bequeath(dead: Sequence[Node], heirs: Sequence[Node]) -> tuple[Origin, ...]
         return tuple(dict.fromkeys(origin for estate in estates for origin in estate))
     # A long chain that merges link by link would copy its origins at every link; take the largest set over instead.
     largest = max(dead, key=lambda node: len(node.origins))
-    if len(largest.origins) > 64 and largest.graph is None and len(heirs) == 1 and not heirs[0].origins:
+    if len(largest.origins) > 64 and largest is not dead[0] and len(heirs) == 1 and not heirs[0].origins:
         heirs[0].origins, largest.origins = largest.origins, {}
         estates = [node.origins for node in dead]
     for heir in heirs:
@@ -196,14 +231,14 @@ def _bequeath(dead: Sequence[Node], heirs: Sequence[Node]) -> tuple[Origin, ...]
     return ()
 
 
-def _watch_for_loop(rule: str, root: Node, new_nodes: Sequence[Node], visit: Visit) -> None:
+def _watch_for_loop(root: Node, new_nodes: Sequence[Node], visit: Visit) -> None:
     """Count the rewrites along each line of descent, so that a loop is named long before a limit is reached."""
     lines: dict[Node, Counter[Any]] = visit.state.setdefault(_watch_for_loop, {})
     line = lines.pop(root, None) or Counter()
     lines.update(dict.fromkeys(new_nodes, line))
     inner = set(new_nodes)
     producers = (value.producer for node in new_nodes for value in node.inputs if value is not None)
-    spot = rule, frozenset(node for node in producers if node not in inner and node.op is not Constant)
+    spot = visit.name, frozenset(node for node in producers if node not in inner and node.op is not Constant)
     line[spot] += 1
     if line[spot] > _REPEATS + len(new_nodes):
         names = list(dict.fromkeys(f'"{name}"' for (name, _), count in line.items() if count > _REPEATS // 2))

@@ -17,7 +17,7 @@ from glassine import ir
 from glassine.dims import Symbol
 from glassine.dtypes import TensorType, Type
 from glassine.errors import GlassineError, GraphError, OptionError, PassError
-from glassine.ir import Constant, Graph, Node, Op
+from glassine.ir import Constant, Graph, Node, Op, Origin
 from glassine.rewrite import edit
 from glassine.rewrite.report import ConvergenceError, NearMiss, Report, Rewrite
 
@@ -46,7 +46,7 @@ def drive(
 
     `sweep` reaches the nodes that passes add or cut off. `max_visits` defaults to 1000 for each node. `reinfer` brings
     the types downstream of a replacement up to date. `verify` checks the graph after every pass that edits it.
-    `explain` records near misses. `allow(index, rule, node)` is asked before each rewrite, so that they can be bisected.
+    `explain` records near misses. `allow(index, rule, node)` is asked before each rewrite, for bisecting them.
     """
     flat = flatten(passes)
     if not flat:
@@ -133,6 +133,11 @@ class Visit:
         self._retype: list[tuple[int, int, Node]] = []  # a heap of the stale nodes whose visit is past
         self._lost: set[Symbol] = set()
 
+    @property
+    def name(self) -> str:
+        """The name of the running pass."""
+        return name_of(self._pass)
+
     def revisit(self, node: Node) -> None:
         """Ask to see `node` again. The request is dropped if the node is not ready when the pass returns."""
         self._requests.append(node)
@@ -153,7 +158,7 @@ class Visit:
         self.mark_deleted(node)
         self._requests += (*before, *after)
         self.touch(after)
-        self.record(Rewrite(name_of(self._pass), tuple(node.origins), tuple(node.origins), erased=1), node)
+        self.record(node, removed=node.origins, erased=1)
 
     def touch(self, nodes: Iterable[Node], *, downstream: bool = True) -> None:
         """Say that `nodes` changed: they are seen again, and so is each node `downstream` whose passes reach them."""
@@ -176,18 +181,17 @@ class Visit:
         """Ask the caller's `allow` hook whether the running pass may rewrite `node`."""
         run = self._run
         run.proposals += 1
-        return run.allow is None or run.allow(run.proposals - 1, name_of(self._pass), node)
+        return run.allow is None or run.allow(run.proposals - 1, self.name, node)
 
-    def record(self, rewrite: Rewrite, node: Node) -> None:
-        """Enter a rewrite of `node` in the journal."""
-        self.report.journal.append(rewrite)
-        self._run.misses.pop((rewrite.rule, node), None)
+    def record(self, node: Node, *, removed: Iterable[Origin] = (), erased: int = 0, added: int = 0) -> None:
+        """Enter in the journal that the running pass rewrote `node`."""
+        self.report.journal.append(Rewrite(self.name, tuple(node.origins), tuple(removed), erased, added))
+        self._run.misses.pop((self.name, node), None)
 
     def decline(self, node: Node, reason: str) -> None:
         """Note why the running pass left `node` alone, if near misses were asked for."""
         if self.explain:
-            name = name_of(self._pass)
-            self._run.misses[name, node] = NearMiss(name, node, tuple(node.origins), reason)
+            self._run.misses[self.name, node] = NearMiss(self.name, node, tuple(node.origins), reason)
 
     def drive(self) -> None:
         """Run the rounds. Only the driver calls this."""
@@ -275,7 +279,8 @@ class Visit:
             if self._depth == self._run.max_depth:
                 raise PassError(f"the regions of {node} are nested more than {self._depth} deep")
             for region in regions:
-                Visit(self._run, region, self._depth + 1).drive()
+                if "error" not in region.info:  # else it cannot run with these inputs, and its types are stale
+                    Visit(self._run, region, self._depth + 1).drive()
             self.after_subgraphs = True
             self._visit(node)
             self.after_subgraphs = False
@@ -295,7 +300,7 @@ class Visit:
                 raise
             except Exception as error:
                 problem = error if isinstance(error, GlassineError) else f"{type(error).__name__}: {error}"
-                raise PassError(f'pass "{name_of(self._pass)}" failed on {node}: {problem}') from error
+                raise PassError(f'pass "{self.name}" failed on {node}: {problem}') from error
             if self._retype:
                 self._infer_visited()
             if node.graph is None:

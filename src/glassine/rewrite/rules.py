@@ -6,12 +6,10 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from glassine.errors import OptionError, PassError, did_you_mean
 from glassine.ir import Constant, Input, Node, Op, Value
 from glassine.ir.order import sort
-from glassine.rewrite.commit import commit, discard, obstacle
+from glassine.rewrite.commit import discard, substitute
 from glassine.rewrite.driver import Pass, Visit, flatten, name_of
 from glassine.rewrite.edit import is_needed
 from glassine.rewrite.matching import Bindings, Number, matches, trace_pattern
@@ -55,7 +53,9 @@ class Rule:
 
     def __call__(self, node: Node, visit: Visit) -> None:
         if is_needed(node):
-            self._conclude(node, self._attempt(visit, node), 0, visit)
+            result = self._attempt(visit, node)
+            if result is not None or visit.added:
+                substitute(node, result, visit)
 
     def __add__(self, other: Pass | Iterable[Any]) -> RuleSet:
         return RuleSet(self, other)
@@ -72,25 +72,6 @@ class Rule:
         except BaseException:
             discard(visit.added)
             raise
-
-    def _conclude(self, node: Node, result: Any, index: int, visit: Visit) -> bool:
-        """Apply what the function returned, a single value being for output `index`, or clean up after a refusal."""
-        if result is not None and not isinstance(result, str):
-            try:
-                replacements = _replacements(node, result, index, visit)
-                result = obstacle(node, replacements, visit.added)
-            except PassError:
-                discard(visit.added)
-                raise
-            if result is None and visit.allows(node):
-                commit(self.__name__, node, replacements, visit)
-                return True
-        if visit.added:
-            discard(visit.added)
-            visit.added.clear()
-        if result is not None:
-            visit.decline(node, result)
-        return False
 
 
 class _PatternRule(Rule):
@@ -126,9 +107,8 @@ class _PatternRule(Rule):
             result = self._find_escape(node, bound) or self._capture(node, bound)
             if isinstance(result, dict):
                 result = self._attempt(visit, **result)
-            if self._conclude(
-                node, "its condition is not met" if result is None else result, self.pattern.index, visit
-            ):
+            result = "its condition is not met" if result is None else result
+            if substitute(node, result, visit, index=self.pattern.index):
                 return
         if failures and not matched:
             progress, reason = max(failures, key=lambda failure: failure[0])
@@ -185,11 +165,3 @@ def rule(
         return Rule(function, operators, (8 if roots else 1) if reach is None else reach)
 
     return define
-
-
-def _replacements(node: Node, result: Any, index: int, visit: Visit) -> list[Value | None]:
-    given = list(result) if isinstance(result, tuple | list) else [*[None] * index, result]
-    values = [visit.graph.add_constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in given]
-    if not all(isinstance(value, Value | None) for value in values):
-        raise PassError(f"a rule returns values, arrays, a reason or None, not {result!r}")
-    return (values + [None] * len(node.outputs))[: len(node.outputs)]
