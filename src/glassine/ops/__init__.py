@@ -1,6 +1,6 @@
 """Every operator, under its ONNX name and in its newest version. Importing this package registers them all."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
 
 from glassine.ir import Constant
 from glassine.ops.activations import (
@@ -57,6 +57,7 @@ from glassine.ops.generate import ConstantOfShape, Range
 from glassine.ops.linalg import Det, Gemm, MatMul
 from glassine.ops.masks import EyeLike, OneHot, Trilu
 from glassine.ops.movement import Concat, Expand, Pad, Slice, Split
+from glassine.ops.nn import *
 from glassine.ops.packing import Pack, Unpack
 from glassine.ops.rearrange import CenterCropPad, DepthToSpace, ReverseSequence, SpaceToDepth, Tile
 from glassine.ops.reduce import (
@@ -79,6 +80,7 @@ from glassine.ops.reduce import (
 from glassine.ops.scatter import ScatterElements, ScatterND, TensorScatter
 from glassine.ops.search import Compress, NonZero, TopK, Unique
 from glassine.ops.shapes import Flatten, Identity, Reshape, Shape, Size, Squeeze, StopGradient, Transpose, Unsqueeze
+from glassine.ops.tail import *
 from glassine.ops.unary import (
     Abs,
     Acos,

@@ -76,7 +76,7 @@ def _quotient(size: Any, divisor: int) -> Any:
 
 
 def _block_shuffle(name: str, doc: str, steps: Any, divided: dict[int, int]) -> Op:
-    """Define an operator from its `steps`. Each axis in `divided` must be a multiple of that power of the block size."""
+    """Define an operator from its `steps`. That power of the block size must divide each axis in `divided`."""
 
     def rule(x: TensorType, *, blocksize: int, mode: str = "DCR") -> TensorType:
         require_choice("mode", mode, ("DCR", "CRD"))

@@ -11,7 +11,7 @@ from glassine.ir import Value, agree, op
 from glassine.ir.sizes import common_dtype, common_rank, normalize_axis, require_at_most, require_equal
 from glassine.ops.arithmetic import Less, Mod, Where
 from glassine.ops.cast import Cast
-from glassine.ops.common import IN_PLACE, INDICES, require_choice, require_rank, widen
+from glassine.ops.common import IN_PLACE, INDICES, NUMBERS, require_choice, require_rank, widen
 from glassine.ops.gather import element_index, require_element_indices, tuple_index, tuple_length
 from glassine.ops.movement import Expand
 from glassine.ops.shapes import Shape, Unsqueeze
@@ -28,6 +28,8 @@ _COMBINE: dict[str, np.ufunc] = {
 
 def _require_updates(data: TensorType, updates: TensorType, shape: dims.Shape, reduction: str) -> None:
     require_choice("reduction", reduction, ("none",) if data.dtype is string else ("none", *_COMBINE))
+    if reduction == "mean" and data.dtype not in NUMBERS:
+        raise ShapeError(f"there is no mean of {data.dtype} values")
     common_dtype((data, updates))
     require_rank(updates, len(shape), len(shape), "the tensor of updates")
     for axis, (size, wanted) in enumerate(zip(updates.shape, shape)):
@@ -39,12 +41,14 @@ def _scatter(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarra
         result = data.copy()
         result[index] = updates
         return result
-    result = widen(data).copy()
-    _COMBINE[reduction].at(result, index, widen(updates))
+    # A mean lies in the range of its dtype even when the sum does not.
+    exact = object if data.dtype.kind in "iu" else np.float64
+    result = data.astype(exact) if reduction == "mean" else widen(data).copy()
+    _COMBINE[reduction].at(result, index, updates.astype(result.dtype, copy=False))
     if reduction == "mean":
         counts = np.ones(data.shape, np.int64)
         np.add.at(counts, index, 1)
-        result = result / counts
+        result = result // counts if exact is object else result / counts
     return result.astype(data.dtype, copy=False)
 
 
