@@ -12,7 +12,7 @@ from collections import OrderedDict
 from typing import Any
 
 from glassine.errors import UnsupportedError
-from glassine.jit.emitter import ENTRY
+from glassine.jit.emitter import ENTRY, Emitter
 from glassine.jit.targets import Target
 
 KEPT = 512
@@ -33,15 +33,21 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 class Code:
     """One native function. It is compiled and loaded on first need, and unloaded when the last reference goes."""
 
-    def __init__(self, key: str, target: Target, text: str = "", image: bytes = b"") -> None:
-        self.key, self.target, self._text, self._image = key, target, text, image
+    def __init__(self, key: str, target: Target, callees: tuple[Code, ...], text: str, image: bytes) -> None:
+        self.key, self.target, self.callees, self._text, self._image = key, target, callees, text, image
         self._library: Any = None
 
     @staticmethod
-    def of(text: str, target: Target) -> Code:
-        """Return the code for an LLVM module, shared with every equal one."""
+    def of(active: Emitter) -> Code:
+        """Finish a trace and return its code, shared with every equal one."""
+        text, target = active.finish(), active.target
         key = hashlib.blake2b(f"{target}{text}".encode(), digest_size=16).hexdigest()
-        return _shared(key, target, text, b"")
+        return _shared(key, target, tuple(active.callees), text, b"")
+
+    @property
+    def symbol(self) -> str:
+        """The name by which other code calls this."""
+        return f"routine_{self.key}"
 
     @property
     def image(self) -> bytes:
@@ -58,7 +64,7 @@ class Code:
         """Where the function is, for as long as this object lives."""
         if self._library is None:
             with _lock:
-                self._library = self._library or _link(self.image)
+                self._library = self._library or _link(self.image, {code.symbol: code.address for code in self.callees})
         return int(self._library[ENTRY])
 
     def pin(self) -> int:
@@ -68,7 +74,7 @@ class Code:
         return address
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.key, self.target, "", self.image)
+        return _shared, (self.key, self.target, self.callees, "", self.image)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -77,9 +83,9 @@ def assembly(text: str, target: Target) -> str:
         return str(_machine(target).emit_assembly(module))
 
 
-def _shared(key: str, target: Target, text: str, image: bytes) -> Code:
+def _shared(key: str, target: Target, callees: tuple[Code, ...], text: str, image: bytes) -> Code:
     # Not under the lock, which a compile holds for long. Each step is atomic, and a race only loses some sharing.
-    code = _recent[key] = _recent.pop(key, None) or Code(key, target, text, image)
+    code = _recent[key] = _recent.pop(key, None) or Code(key, target, callees, text, image)
     if len(_recent) > KEPT:
         _recent.popitem(last=False)
     return code
@@ -131,10 +137,10 @@ def _linker() -> tuple[Any, dict[str, int]]:
     return linker, addresses
 
 
-def _link(image: bytes) -> Any:
+def _link(image: bytes, callees: dict[str, int]) -> Any:
     linker, imports = _linker()
     builder = _llvm().JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
-    for name, address in imports.items():
+    for name, address in (imports | callees).items():
         if name.encode() in image:
             builder.import_symbol(name, address)
     try:

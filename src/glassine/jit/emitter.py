@@ -34,6 +34,7 @@ class Emitter:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments: dict[Any, ir.Value] = {}
         self.written: dict[Any, None] = {}
+        self.callees: dict[Any, None] = {}
         self.failures: list[str] = []
         self.scratch: Dim = 0
         self.work: tuple[Dim, Dim] | None = None

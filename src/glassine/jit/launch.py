@@ -16,8 +16,8 @@ from glassine.dtypes import DType, i64
 from glassine.jit import targets
 from glassine.jit.compiler import Code
 from glassine.jit.control import give
-from glassine.jit.emitter import Emitter, emitting
-from glassine.jit.numbers import Number
+from glassine.jit.emitter import WORD, Emitter, emitter, emitting
+from glassine.jit.numbers import Index, Number, number
 from glassine.jit.targets import Target
 from glassine.jit.tensor import Tensor
 
@@ -117,9 +117,16 @@ def routine(body: Callable[..., Any]) -> Callable[[], Code]:
             result = body(*(Number(word, i64) for word in active.function.args))
             if result is not None:
                 give(result)
-            return Code.of(active.finish(), chosen)
+            return Code.of(active)
 
     return functools.wraps(body)(lambda: build(target()))
+
+
+def invoke(code: Code, *arguments: Index) -> Number:
+    """Call a routine from the function being traced. It is compiled once, however many kernels call it."""
+    active = emitter()
+    active.callees[code] = None
+    return Number(active.intrinsic(code.symbol, WORD, [number(argument, i64).ir for argument in arguments]), i64)
 
 
 @functools.lru_cache(maxsize=512)
@@ -127,7 +134,7 @@ def _trace(traced: Kernel[Any], chosen: Target, call: Any, _spelling: str) -> La
     arguments, keywords = call
     with emitting(Emitter(chosen, 4)) as active:
         traced.body(*arguments, **dict(keywords))
-        code = Code.of(active.finish(), chosen)
+        code = Code.of(active)
     passed = tuple(Address(key, 0, key in active.written) if isinstance(key, str) else key for key in active.arguments)
     iterations, cost = active.work or (1, 0)
     return Launch(traced.body.__name__, code, passed, iterations, cost, active.scratch, tuple(active.failures))

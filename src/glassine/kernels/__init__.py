@@ -1,0 +1,1 @@
+"""Kernels, in the kernel language. They see tensors and sizes, never the graph."""

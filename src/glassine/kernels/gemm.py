@@ -1,0 +1,135 @@
+"""Matrix products over packed weights.
+
+A task is a block of rows, which stays in L2, against a group of panels. While it runs, the next group is prefetched,
+so weights can stream from main memory at no cost. Each tile goes through the output's formula while it is in L1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from glassine import dims
+from glassine.dims import Dim, Shape
+from glassine.dtypes import f32
+from glassine.jit import In, Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
+from glassine.jit.numbers import Index, number
+from glassine.kernels import tiles
+from glassine.kernels.formula import Destination
+
+# Chosen on bert-128, minilm-b16 and resnet50.
+_BLOCK_BYTES = 200_000
+_GROUP_BYTES = 64_000
+_RESIDENT_BYTES = 200_000
+_PANEL_BYTES = 100_000
+_GROUP_COLUMNS = 256
+
+Cut: TypeAlias = Callable[[Index, Index, Index], "Tensor | tiles.Pointers"]
+"""From a row of a block, a start and a length along the depth, to the left operand of a tile."""
+
+
+class Rows(Protocol):
+    """The left operand of a product."""
+
+    @property
+    def grain(self) -> Dim:
+        """The depth may be cut only at multiples of this."""
+
+    @property
+    def footprint(self) -> Dim:
+        """How many elements each further row brings into the cache."""
+
+    def reader(self, capacity: int, shape: Shape) -> Callable[[tuple[Index, ...], Index, Index], Cut]:
+        """Set up to read blocks of at most `capacity` rows, each given by its outer index, first row and row count."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows that lie in memory, as `a[..., row, depth]`."""
+
+    a: Tensor
+    grain: Dim = 16
+
+    @property
+    def footprint(self) -> Dim:
+        return self.a.shape[-1]
+
+    def reader(self, capacity: int, shape: Shape) -> Callable[[tuple[Index, ...], Index, Index], Cut]:
+        def block(outer: tuple[Index, ...], first: Any, count: Index) -> Cut:
+            return lambda row, start, depth: self.a[outer].sliced(0, first + row, tiles.ROWS).sliced(1, start, depth)
+
+        return block
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a product is cut: the most `rows` and `panels` of a task, and the `depth` of one pass over them."""
+
+    rows: int
+    panels: int
+    depth: Dim
+    streams: bool
+    """Whether the weights are too large to stay in L2."""
+
+    @staticmethod
+    def of(a: Rows, panels: Dim, depth: Dim) -> Blocking:
+        panel_bytes = max(dims.estimate(depth, 256), 1) * tiles.width() * f32.itemsize
+        count = max(dims.estimate(panels, 256), 1)
+        most = max(1, min(_GROUP_BYTES // panel_bytes, _GROUP_COLUMNS // tiles.width()))
+        group = -(-count // -(-count // most))
+        passes = -(-panel_bytes // _PANEL_BYTES) if isinstance(depth, int) and isinstance(a.grain, int) else 1
+        cut = dims.minimum(dims.round_up(dims.ceildiv(depth, passes), a.grain), depth) if passes > 1 else depth  # type: ignore[arg-type]
+        streams = count * panel_bytes > _RESIDENT_BYTES
+        fitting = _BLOCK_BYTES // (max(dims.estimate(a.footprint, 256), 1) * f32.itemsize)
+        rows = min(max(fitting, 64), 192) if streams else 48
+        return Blocking(-(-rows // tiles.ROWS) * tiles.ROWS, group, cut, streams)
+
+
+@kernel
+def gemm(a: Rows, b: In, y: Destination) -> None:
+    """y[..., row, :] = a[..., row, :] @ b[...], with b packed as [..., panel, depth, column]."""
+    *batch, rows, columns = y.shape
+    panels, depth, width = b.shape[-3:]
+    most = Blocking.of(a, panels, depth)
+    blocks, groups, one_pass = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.depth == depth
+    span = most.panels * tiles.width()
+    sums = scratch(f32, tiles.ROWS if one_pass else most.rows + tiles.ROWS, span)
+    read = a.reader(most.rows, y.shape)
+    cost = dims.minimum(rows, most.rows) * span * (depth + 2 * y.cycles) // (2 * target().lanes)
+
+    for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
+        first, count = tiles.split(rows, blocks, block)
+        cut, out = read(tuple(outer), first, count), y[tuple(outer)].viewed(lambda t: t.sliced(0, first, count))  # noqa: B023
+        used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
+        filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
+        out = out.viewed(lambda t: t.sliced(1, group * span, filled))  # noqa: B023
+        tile_count = (count + tiles.ROWS - 1) // tiles.ROWS
+        pace = tiles.pace(tile_count) if most.streams else 0
+
+        for start in loop(1) if one_pass else loop(0, depth, most.depth):
+            length = depth if one_pass else at_most(depth - start, most.depth)
+            weights = b[tuple(outer)].sliced(0, group * most.panels, used).sliced(1, start, length)
+            following = weights.address(0, used * length)
+            for tile in loop(tile_count):
+                row, height = tiles.split(count, tile_count, tile)
+                c = sums if one_pass else sums.sliced(0, row, tiles.ROWS)
+                is_last = True if one_pass else start + length == depth
+                with when(is_last):
+                    _prefetch(out, row, height)
+                ahead = following + tile * pace * (used * length // tiles.stride())
+                by_panel = Tensor(c.base, f32, (used, tiles.ROWS, width), (width, span, 1), c.offset)
+                tiles.multiply(cut(row, start, length), height, weights, by_panel, add=start, ahead=ahead, pace=pace)
+                with when(is_last):
+                    for i in loop(height):
+                        for j in lanes(filled, width=2 * target().lanes):
+                            out[row + i, j] = c[i, j]
+
+
+def _prefetch(out: Destination, row: Any, height: Index) -> None:
+    """Fetch what the formula will read and write for a tile, while the tile is being multiplied."""
+    streamed = [t for t in out.tensors if t.strides[0] != 0 and t.strides[1] == 1]
+    for i in loop(height):
+        for j in loop(0, number(out.shape[1]), 16):
+            for tensor in streamed:
+                tensor.prefetch(row + i, j)

@@ -1,0 +1,54 @@
+"""Transposition through registers, a square of vectors at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from glassine import dims
+from glassine.jit import In, Lanes, Number, Out, Tensor, at_most, kernel, loop, number, parallel, target
+
+_BLOCK = 32
+
+
+def transposed(rows: Sequence[Number]) -> list[Number]:
+    """Return the columns of a square of vectors: each round swaps the corners of ever larger sub-squares."""
+    rows, size = list(rows), len(rows)
+    for bit in (1 << level for level in range(size.bit_length() - 1)):
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
+        for i in (i for i in range(size) if not i & bit):
+            rows[i], rows[i + bit] = rows[i].shuffle(low, rows[i + bit]), rows[i].shuffle(high, rows[i + bit])
+    return rows
+
+
+def transpose_block(x: Tensor, y: Tensor, fill: int = 0, function: Callable[[Number], Number] = lambda x: x) -> None:
+    """y[j, i] = function(x[i, j]) for a matrix `x`, and zero for the further columns i up to `fill`."""
+    rows, columns = (number(size) for size in x.shape)
+    side = min(target().lanes, 8)
+    whole_rows, whole_columns = rows & -side, columns & -side
+    for i in loop(0, whole_rows, side):
+        for j in loop(0, whole_columns, side):
+            square = transposed([function(x[i + offset, Lanes(j, side)]) for offset in range(side)])
+            for offset, column in enumerate(square):
+                y[j + offset, Lanes(i, side)] = column
+        for j in loop(whole_columns, columns):
+            y[j, Lanes(i, side)] = function(x[Lanes(i, side), j])
+    for i in loop(whole_rows, rows):
+        for j in loop(columns):
+            y[j, i] = function(x[i, j])
+    for i in loop(rows, fill) if fill else ():
+        for j in loop(columns):
+            y[j, i] = 0
+
+
+@kernel
+def transpose(x: In, y: Out) -> None:
+    """Swap the last two axes."""
+    *batch, rows, columns = x.shape
+    counts: Any = dims.ceildiv(columns, _BLOCK), dims.ceildiv(rows, _BLOCK)
+    for *outer, across, down in parallel(*batch, *counts, cost=_BLOCK * _BLOCK):
+        i, j = number(down) * _BLOCK, number(across) * _BLOCK
+        height, width = at_most(rows - i, _BLOCK), at_most(columns - j, _BLOCK)
+        source = x[tuple(outer)].sliced(0, i, height).sliced(1, j, width)
+        transpose_block(source, y[tuple(outer)].sliced(0, j, width).sliced(1, i, height))

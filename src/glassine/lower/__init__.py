@@ -1,0 +1,56 @@
+"""Graph in, plan out: layouts, fusion and the choice of kernels for this CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from glassine.ir import Graph, clone
+from glassine.jit.compiler import Code
+from glassine.jit.launch import Launch
+from glassine.lower import attention, convolution, products, views  # noqa: F401 (they register lowerings)
+from glassine.lower.builder import Shared
+from glassine.lower.prepare import fold_defaults, prepare
+from glassine.lower.schedule import schedule
+from glassine.runtime.plan import Plan
+
+__all__ = ["lower"]
+
+
+def lower(
+    graph: Graph,
+    *,
+    backend: str = "auto",
+    passes: Iterable[Any] = (),
+    general: bool = False,
+    threads: int = 1,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Plan:
+    """Return the plan for `graph`, which is left as it is.
+
+    A plan bets on the common case, behind guards: that symbolic sizes which broadcast are equal, and that inputs with
+    a default keep it. A `general` one makes no bets.
+    """
+    report = progress or (lambda stage, done, total: None)
+    report("simplifying", 0, 1)
+    graph = clone(graph)[0]
+    if not general:
+        fold_defaults(graph)
+    declared = [value.type for value in graph.inputs]
+    prepare(graph, backend, passes, general)
+
+    # LLVM releases the GIL, so it compiles on a second thread while this one traces kernels and packs weights.
+    with ThreadPoolExecutor(1) as compiler:
+        compiling: dict[Code, Any] = {}
+
+        def on_launch(launch: Launch) -> None:
+            if launch.code not in compiling:
+                compiling[launch.code] = compiler.submit(getattr, launch.code, "address")
+
+        report("packing weights", 0, 1)
+        plan = schedule(graph, Shared(backend, threads, on_launch), declared)
+        for done, future in enumerate(compiling.values()):
+            report("compiling kernels", done, len(compiling))
+            future.result()
+    return plan

@@ -1,0 +1,79 @@
+"""Get a graph ready for scheduling: place the bets, simplify, and spell out what has no kernel of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from glassine import passes
+from glassine.errors import GraphError, UnsupportedError
+from glassine.ir import Graph, Input, Node, order
+from glassine.ir.foreign import FrameworkOp, effective_type
+from glassine.ir.order import has_side_effects
+from glassine.lower.sizes import freeze, infer_and_guard, regions, unify
+from glassine.lower.table import choose, not_computable, operands
+from glassine.passes.attention import ATTENTION
+from glassine.rewrite import RuleSet, drive, rule
+
+CPU_RULES: list[Any] = []
+"""Rewrites that only pay on this backend. The modules that hold lowerings add theirs."""
+
+
+def refuse_unsupported(graph: Graph) -> None:
+    """Raise one error that lists every operator that cannot run."""
+    missing: Counter[str] = Counter()
+    for node in (node for each in regions(graph) for node in order(each)):
+        if node.op.has("back_edge"):
+            raise GraphError(f"{node} closes a cycle, and a graph with back edges cannot be compiled; use Loop")
+        if node.op is not Input and "cpu" not in node.op.kernels and node.op.decompose is None:
+            domain = node.attributes["domain"] if node.op is FrameworkOp else node.op.domain
+            missing[".".join(filter(None, (domain, effective_type(node))))] += 1
+    if missing:
+        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in missing.items())
+        raise UnsupportedError(
+            f"the model uses operators that glassine cannot run: {listed}\n"
+            "hint: register them with glassine.ir.op, or rewrite them with a pass"
+        )
+
+
+def fold_defaults(graph: Graph) -> None:
+    """Bet that no input with a default is overridden."""
+    for value in list(graph.inputs):
+        if (default := value.producer.attributes["default"]) is not None:
+            graph.replace_uses(value, graph.add_constant(default))
+            graph.erase(value.producer)
+
+
+def prepare(graph: Graph, backend: str, user_passes: Iterable[Any], general: bool) -> None:
+    """Rewrite `graph` in place."""
+    own = RuleSet(user_passes)
+    if backend == "reference":
+        if len(own):
+            drive(graph, own)
+        refuse_unsupported(graph)
+        infer_and_guard(graph)
+        return
+    if not len(own):
+        refuse_unsupported(graph)
+
+    @rule(reach=0)
+    def decompose(node: Node) -> Any:
+        """Spell an operator with no kernel in ones that have."""
+        if node.op.decompose is None or not isinstance(choose(node, backend), str):
+            return None
+        if "cpu" in node.op.kernels and (not all(x.has_shape for x in operands(node)) or not_computable(node)):
+            return None  # its parts would be NumPy steps as well
+        return node.op.decompose(*node.inputs, **node.attributes)
+
+    # A lost bet starts the run again, which side effects would not forgive.
+    graph.facts.optimistic = not general and not any(map(has_side_effects, graph))
+    unify(graph)
+    graph.info["reports"] = [drive(graph, own + passes.SIMPLIFY + passes.FUSE)]
+    refuse_unsupported(graph)
+    graph.info["reports"].append(drive(graph, passes.SIMPLIFY + CPU_RULES + decompose))
+    unify(graph)
+    freeze(graph)
+    graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
+    for each in regions(graph):
+        each.guards += [guard for node in each if node.op.domain for guard in node.guards]

@@ -1,0 +1,99 @@
+"""Settle a graph's symbolic sizes: unify those that guards make equal, and cut size arithmetic loose from tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from glassine import dims
+from glassine.dims import Atom, Dim
+from glassine.dtypes import DType, TensorType
+from glassine.guards import Guard
+from glassine.ir import Constant, Graph, Input, Node, infer, op, order
+from glassine.ir.op import INTERNAL
+from glassine.ir.sizes import complexity
+
+_MOST_ROUNDS = 8
+
+
+@op(domain=INTERNAL)
+def Sizes(*, dtype: DType, contents: np.ndarray) -> TensorType:
+    """A small tensor of symbolic sizes. It reads nothing: the runtime knows every symbol."""
+    return TensorType(dtype, contents.shape, contents)
+
+
+def regions(graph: Graph) -> Iterator[Graph]:
+    """Yield `graph` and every region in it."""
+    yield graph
+    for node in graph:
+        for region in node.regions:
+            yield from regions(region)
+
+
+def infer_and_guard(graph: Graph) -> None:
+    """Infer every type, and keep the guards on the graphs, where no rewrite can lose them."""
+    infer(graph)
+    for each in regions(graph):
+        unique: dict[tuple[Dim, str, Dim, bool], Guard] = {}
+        for guard in (*each.guards, *(guard for node in order(each) for guard in node.guards)):
+            unique.setdefault((guard.left, guard.relation, guard.right, guard.assumed), guard)
+        each.guards = list(unique.values())
+
+
+def unify(graph: Graph) -> None:
+    """Infer, and spell alike the sizes that the guards on the inputs make equal, until no guard adds to that."""
+    inputs = [value for value in graph.inputs if value.has_shape]
+    given = {found: None for value in inputs for found in dims.symbols_of(*value.shape)}
+    equal = graph.facts.equal
+    for _ in range(_MOST_ROUNDS):
+        infer_and_guard(graph)
+        count = len(equal)
+        for guard in graph.guards:
+            if guard.relation == "==" and all(found in given for found in guard.symbols):
+                _learn(equal, *(dims.substitute(side, equal) for side in (guard.left, guard.right)))
+        if len(equal) == count:
+            return
+        for value in inputs:
+            value.type = value.tensor.substitute(equal)
+    infer_and_guard(graph)
+
+
+def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
+    """Record that two sizes are equal, if one of them is an atom that the other can stand for."""
+    for unknown, known in sorted([(right, left), (left, right)], key=lambda pair: -complexity(pair[0])):
+        atom = unknown.atom if isinstance(unknown, dims.Expr) else None
+        if atom is None or unknown == known or dims.substitute(known, {atom: 0}) != known:
+            continue
+        if dims.bounds(known)[0] < 0 <= atom.low:
+            continue  # it would lose the knowledge that a size is not negative
+        for other, value in equal.items():
+            equal[other] = dims.substitute(value, {atom: known})
+        equal[atom] = known
+        return
+
+
+def freeze(graph: Graph) -> None:
+    """Replace each tensor that is known in terms of sizes by `Sizes`, so that `Shape` no longer counts as a use.
+
+    A control edge keeps alive the node from which a data-dependent size comes. From here on, such nodes must stay.
+    """
+    nodes = order(graph)
+    binders = {found: node for node in nodes for found in node.symbols}
+    for node in nodes:
+        for region in node.regions:
+            freeze(region)
+        for value in node.outputs if node.op not in (Constant, Input, Sizes) else ():
+            known = value.type
+            if isinstance(known, TensorType) and known.constant is None and known.sizes is not None and value.is_used:
+                frozen = graph.add(Node(Sizes, (), {"dtype": known.dtype, "contents": known.contents}))
+                frozen.output.type, frozen.origins = known, dict(node.origins)
+                for before in (*node.control_predecessors, *map(binders.get, dims.symbols_of(*known.sizes))):
+                    if before is not None:
+                        frozen.add_control_predecessor(before)
+                graph.replace_uses(value, frozen.output)
+    live = set(order(graph))
+    for node in reversed([node for node in graph if node not in live]):
+        node.disconnect()
+    for node in [node for node in graph if node not in live]:
+        graph.erase(node)
