@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.engines import Feed
 
 SAMPLE_RATE = 16000
+SMALLEST_VOCABULARY = 28996
 
 
 def tokens(batch: int, length: int, *, padded: bool = False, types: bool = True, seed: int = 0) -> Feed:
@@ -12,7 +13,7 @@ def tokens(batch: int, length: int, *, padded: bool = False, types: bool = True,
     random = np.random.default_rng([batch, length, seed])
     lengths = random.integers(max(length // 4, 1), length, (batch, 1)) if padded else np.full((batch, 1), length)
     mask = (np.arange(length) < lengths).astype(np.int64)
-    feed = {"input_ids": random.integers(1000, 30000, (batch, length)) * mask, "attention_mask": mask}
+    feed = {"input_ids": random.integers(1000, SMALLEST_VOCABULARY, (batch, length)) * mask, "attention_mask": mask}
     return feed | {"token_type_ids": np.zeros_like(mask)} if types else feed
 
 
