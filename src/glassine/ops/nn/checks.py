@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from glassine.dims import Dim
-from glassine.dtypes import DType, TensorType, bf16, f16, f32, f64, i8, u8
-from glassine.errors import SchemaError, ShapeError
-from glassine.ir import Value
-from glassine.ir.sizes import require_equal
+from glassine.dims import Dim, Shape
+from glassine.dtypes import DType, TensorType, bf16, f16, f32, f64, i8, i64, u8
+from glassine.errors import SchemaError, ShapeError, UnsupportedError
+from glassine.ir import Value, fresh
+from glassine.ir.sizes import require_at_most, require_equal
 
 FLOATS = (f16, bf16, f32, f64)
 BYTES = (u8, i8)
@@ -88,3 +88,25 @@ def divide_evenly(size: Dim, parts: int, what: str) -> Dim:
 def first(results: tuple[Any, ...], outputs: int, least: int = 1) -> tuple[Any, ...]:
     """Return as many of an operator's `results` as its node asks for."""
     return results[: require_count(outputs, "the number of outputs", least, len(results))]
+
+
+def listed_sizes(x: TensorType, what: str, count: int) -> Shape:
+    """Return the `count` sizes that the int64 vector `x` holds, with a fresh one for each that depends on data."""
+    require_dtype(x, what, i64)
+    require_shape(x, what, count)
+    sizes = tuple(fresh() if size is None else size for size in known_elements(x, count))
+    for size in sizes:
+        require_at_most(0, size, f"{what} holds {{}}, which is not a size", size)
+    return sizes
+
+
+def known_elements(x: TensorType, count: int) -> list[Dim | None]:
+    """Return the `count` elements of an integer tensor, with `None` for each that depends on data."""
+    return [None] * count if x.contents is None else x.contents.ravel().tolist()
+
+
+def refuse(**features: Any) -> None:
+    """Raise if any of these inputs or attributes, which glassine lacks, is in use."""
+    for name, used in features.items():
+        if used:
+            raise UnsupportedError(f"{name} is not supported")

@@ -11,7 +11,7 @@ from glassine.dtypes import DType, TensorType
 from glassine.errors import SchemaError
 from glassine.ir import Value, composite, op
 from glassine.ir.sizes import broadcast_to, common_dtype, normalize_axes, normalize_axis
-from glassine.ops.nn._core import Abs, Equal, Reciprocal, ReduceMean, ReduceSum, Sqrt, Where
+from glassine.ops.arithmetic import Equal, Where
 from glassine.ops.nn.arrays import mean, per_channel, wide
 from glassine.ops.nn.checks import (
     FLOATS,
@@ -25,6 +25,8 @@ from glassine.ops.nn.checks import (
 )
 from glassine.ops.nn.pooling import AveragePool
 from glassine.ops.nn.spelling import along, cast, constant, quotient, reshape, sizes, widen
+from glassine.ops.reduce import ReduceMean, ReduceSum
+from glassine.ops.unary import Abs, Reciprocal, Sqrt
 
 EPSILON = float(np.float32(1e-5))
 """ONNX's default, as a file holds it."""

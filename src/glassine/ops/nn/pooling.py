@@ -11,11 +11,12 @@ import numpy as np
 
 from glassine.dtypes import TensorType, i64
 from glassine.ir import Value, composite, op
-from glassine.ops.nn._core import Abs, ReduceMax, ReduceMean, ReduceSum, Sqrt
 from glassine.ops.nn.arrays import wide
 from glassine.ops.nn.checks import BYTES, FLOATS, first, require_choice, require_count, require_least_rank
 from glassine.ops.nn.spelling import cast, widen
 from glassine.ops.nn.window import Ints, checked_output, sliding_window, taps
+from glassine.ops.reduce import ReduceMax, ReduceMean, ReduceSum
+from glassine.ops.unary import Abs, Sqrt
 
 
 def _pooled(

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from glassine.dtypes import DType, f32, f64
-from glassine.ir import Constant, Value, building
-from glassine.ops.nn._core import Cast, Concat, Expand, Range, Reshape, Shape, Slice, Squeeze, Unsqueeze
+from glassine.dtypes import DType, TensorType, f32, f64
+from glassine.ir import Constant, Graph, Op, Value, building, run_region
+from glassine.ops.cast import Cast
+from glassine.ops.generate import Range
+from glassine.ops.movement import Concat, Expand, Slice
+from glassine.ops.shapes import Reshape, Shape, Squeeze, Unsqueeze
 
 Size: TypeAlias = Any
 """A size inside a decomposition: an `int`, or a one-element int64 vector if it is symbolic. Both have `+ - *`."""
+
+
+def defines(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a decomposition that is also the reference of `op`: `composite`, for an operator with its own rule."""
+
+    def register(body: Callable[..., Any]) -> Callable[..., Any]:
+        @op.reference
+        def _(*arrays: np.ndarray | None, **attributes: Any) -> tuple[Any, ...]:
+            graph = Graph()
+            with building(graph):
+                inputs = [None if x is None else graph.add_input("", TensorType.of(x)) for x in arrays]
+                results = body(*inputs, **attributes)
+            for index, value in enumerate(results if isinstance(results, tuple) else (results,)):
+                graph.set_output(str(index), value)
+            return tuple(run_region(graph, [x for x in arrays if x is not None]))
+
+        return op.decomposition(body)
+
+    return register
 
 
 def constant(array: Any, beside: Value, dtype: DType | None = None) -> Value:
@@ -86,3 +109,13 @@ def along(values: Value, axis: int, rank: int) -> Value:
 def scalar(x: Value) -> Value:
     """Return a tensor of one element without its axes."""
     return reshape(x) if x.rank else x
+
+
+def plus(x: Value, bias: Value | None) -> Value:
+    """Return `x + bias` in the precision of `x`, or `x` if `bias` is left out."""
+    return x if bias is None else x + cast(bias, x.dtype)
+
+
+def times(x: Value, factor: float) -> Value:
+    """Return `x * factor`, without a node if the factor is 1."""
+    return x if factor == 1 else x * float(factor)

@@ -1,0 +1,326 @@
+"""ONNX Runtime's operators on quantised tensors and packed weights, each defined by standard operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from glassine import dims
+from glassine.dtypes import TensorType, f32, i32, i64, u8
+from glassine.errors import SchemaError
+from glassine.ir import Op, Value, composite, op
+from glassine.ir.sizes import common_dtype, normalize_axis, require_at_most, require_equal
+from glassine.ops.activations import LeakyRelu, Sigmoid
+from glassine.ops.arithmetic import Add, And, GreaterOrEqual, Less, Mul, Where
+from glassine.ops.gather import Gather
+from glassine.ops.movement import Concat
+from glassine.ops.nn import quantization
+from glassine.ops.nn.checks import (
+    BYTES,
+    FLOATS,
+    refuse,
+    require_choice,
+    require_count,
+    require_dtype,
+    require_least_rank,
+    require_rank,
+    require_shape,
+)
+from glassine.ops.nn.integer import MatMulInteger, by_column, by_row
+from glassine.ops.nn.microsoft import MICROSOFT
+from glassine.ops.nn.pooling import AveragePool, GlobalAveragePool
+from glassine.ops.nn.quantization import DynamicQuantizeLinear, quantized
+from glassine.ops.nn.spelling import (
+    cast,
+    constant,
+    defines,
+    plus,
+    positions,
+    reshape,
+    scalar,
+    section,
+    size,
+    sizes,
+    times,
+    widen,
+)
+from glassine.ops.nn.window import Ints
+from glassine.ops.reduce import Softmax
+from glassine.ops.shapes import Flatten, Transpose, Unsqueeze
+
+
+@composite(domain=MICROSOFT)
+def QuantizeLinear(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
+    """The standard operator, which older files take from this domain for its wider choice of types."""
+    return quantization.QuantizeLinear(x, scale, zero_point, axis=axis)
+
+
+@composite(domain=MICROSOFT)
+def DequantizeLinear(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
+    """The standard operator, which older files take from this domain for its wider choice of types."""
+    return quantization.DequantizeLinear(x, scale, zero_point, axis=axis)
+
+
+def _as_real(function: Callable[..., Value], scale: Value | None, zero_point: Value | None, *operands: Any) -> Value:
+    """Dequantise `operands`, which come in threes of tensor, scale and zero point; apply `function`; quantise."""
+    if scale is None or not operands or len(operands) % 3 or None in operands[0::3] + operands[1::3]:
+        raise SchemaError("it needs a scale for each of its tensors, and one for its output")
+    reals = [quantization.DequantizeLinear(*operands[at : at + 3]) for at in range(0, len(operands), 3)]
+    return quantization.QuantizeLinear(function(*reals), scale, zero_point or constant(0, operands[0]))
+
+
+def _binary(function: Op) -> Op:
+    def body(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None = None,
+        b: Value | None = None,
+        b_scale: Value | None = None,
+        b_zero: Value | None = None,
+        y_scale: Value | None = None,
+        y_zero: Value | None = None,
+    ) -> Value:
+        """Elementwise arithmetic on quantised tensors."""
+        return _as_real(function, y_scale, y_zero, a, a_scale, a_zero, b, b_scale, b_zero)
+
+    return composite(name=f"QLinear{function.name}", domain=MICROSOFT, dtypes={"a": BYTES, "b": BYTES})(body)
+
+
+QLinearAdd, QLinearMul = _binary(Add), _binary(Mul)
+
+
+@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+def QLinearSigmoid(x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None) -> Value:
+    """Sigmoid on a quantised tensor."""
+    return _as_real(Sigmoid, y_scale, y_zero, x, x_scale, x_zero)
+
+
+@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+def QLinearLeakyRelu(
+    x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, alpha: float = 0.01
+) -> Value:
+    """LeakyRelu on a quantised tensor."""
+    return _as_real(lambda real: LeakyRelu(real, alpha=alpha), y_scale, y_zero, x, x_scale, x_zero)
+
+
+@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+def QLinearSoftmax(
+    x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, opset: int, axis: int = -1
+) -> Value:
+    """Softmax on a quantised tensor. Before `opset` 13 it runs over all the axes from `axis` on."""
+
+    def softmax(real: Value) -> Value:
+        if opset >= 13:
+            return Softmax(real, axis=axis)
+        return reshape(Softmax(Flatten(real, axis=axis), axis=1), *sizes(real))
+
+    return _as_real(softmax, y_scale, y_zero, x, x_scale, x_zero)
+
+
+@composite(domain=MICROSOFT)
+def QLinearConcat(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
+    """Concat on quantised tensors, each followed by its scale and its zero point."""
+    return _as_real(lambda *reals: Concat(*reals, axis=axis), y_scale, y_zero, *operands)
+
+
+def _pool(pool: Op, channels_last: int, **attributes: Any) -> Callable[[Value], Value]:
+    def pooled(x: Value) -> Value:
+        if not channels_last:
+            return pool(x, **attributes)
+        y = pool(Transpose(x, perm=(0, x.rank - 1, *range(1, x.rank - 1))), **attributes)
+        return Transpose(y, perm=(0, *range(2, x.rank), 1))
+
+    return pooled
+
+
+@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+def QLinearGlobalAveragePool(
+    x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
+) -> Value:
+    """GlobalAveragePool on a quantised tensor."""
+    return _as_real(_pool(GlobalAveragePool, channels_last), y_scale, y_zero, x, x_scale, x_zero)
+
+
+@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+def QLinearAveragePool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """AveragePool on a quantised tensor."""
+    geometry = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
+    pool = _pool(AveragePool, channels_last, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **geometry)
+    return _as_real(pool, y_scale, y_zero, x, x_scale, x_zero)
+
+
+@composite(domain=MICROSOFT, dtypes={"bias": (i32,), "y_zero": BYTES})
+def QGemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    """Gemm on quantised matrices, with an int32 bias. Without `y_scale` the result stays float32."""
+    require_rank(a, "A", 2)
+    require_rank(b, "B", 2)
+    a, b = (Transpose(x, perm=(1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))
+    total = widen(plus(MatMulInteger(a, b, a_zero, b_zero), bias))
+    factor = times(scalar(a_scale), alpha) * by_column(b_scale)
+    if y_scale is None:
+        return total * factor
+    return quantized(total * (factor / scalar(y_scale)), y_zero and scalar(y_zero), (y_zero or a).dtype)
+
+
+@composite(domain=MICROSOFT, dtypes={"a_scale": FLOATS, "b_scale": FLOATS})
+def MatMulIntegerToFloat(
+    a: Value, b: Value, a_scale: Value, b_scale: Value, a_zero: Any = None, b_zero: Any = None, bias: Any = None
+) -> Value:
+    """MatMulInteger, scaled back to real numbers, plus `bias`."""
+    factor = by_row(cast(a_scale, f32)) * by_column(cast(b_scale, f32))
+    return cast(plus(widen(MatMulInteger(a, b, a_zero, b_zero)) * factor, bias), a_scale.dtype)
+
+
+@composite(domain=MICROSOFT)
+def DynamicQuantizeMatMul(a: Value, b: Value, b_scale: Value, b_zero: Any = None, bias: Any = None) -> Value:
+    """DynamicQuantizeLinear of `a`, then MatMulIntegerToFloat."""
+    a, a_scale, a_zero = DynamicQuantizeLinear(a)
+    return plus(widen(MatMulInteger(a, b, a_zero, b_zero)) * (a_scale * by_column(b_scale)), bias)
+
+
+def _unpacked(x: Value, bits: int) -> Value:
+    """Spread the fields of each byte, lowest first, along the last axis, as float32."""
+    if bits == 8:
+        return widen(x)
+    fields = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & (2**bits - 1)
+    *outer, width = sizes(x)
+    return reshape(Gather(constant(fields, x, f32), cast(x, i32)), *outer, width * (8 // bits))
+
+
+@op(domain=MICROSOFT, dtypes={"a": FLOATS, "b": (u8,), "block_indices": (i32,)})
+def MatMulNBits(
+    a: TensorType,
+    b: TensorType,
+    scales: TensorType,
+    zero_points: TensorType | None = None,
+    block_indices: TensorType | None = None,
+    bias: TensorType | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> TensorType:
+    """`a @ weights.T + bias`, where `b` packs `[N, K]` weights of `bits` each, quantised in blocks along K.
+
+    `b`, `scales` and `zero_points` hold N rows, whatever their shapes. Zero points are packed like `b`, or are real
+    numbers; by default they are the middle of the range.
+    """
+    refuse(weight_prepacked=weight_prepacked)
+    require_choice(bits, "bits", (2, 4, 8))
+    if require_count(block_size, "block_size") % 8:
+        raise SchemaError(f"block_size must be a multiple of 8, not {block_size}")
+    rows, blocks = require_count(N, "N"), dims.ceildiv(require_count(K, "K"), block_size)
+    require_least_rank(a, "its input", 1)
+    require_equal(a.shape[-1], K, "its input has {} features, but K is {}")
+    require_equal(b.size, rows * blocks * (block_size * bits // 8), "its weights have {} bytes, where {} are needed")
+    require_equal(scales.size, rows * blocks, "it has {} scales, where {} are needed")
+    if zero_points is not None:
+        require_dtype(zero_points, "its zero points", u8, a.dtype)
+        each = dims.ceildiv(blocks * bits, 8) if zero_points.dtype is u8 else blocks
+        require_equal(zero_points.size, rows * each, "its zero points have {} elements, where {} are needed")
+    if block_indices is not None:
+        require_rank(block_indices, "g_idx", 1)
+        require_at_most(K, block_indices.size, "g_idx must name a block for each of {} features, not {}")
+    require_shape(bias, "its bias", N)
+    return TensorType(common_dtype((a, scales, bias)), (*a.shape[:-1], N))
+
+
+@defines(MatMulNBits)
+def _(
+    a: Value, b: Value, scales: Value, zeros: Any = None, indices: Any = None, bias: Any = None, **attributes: Any
+) -> Value:
+    rows, depth, block, bits = (attributes[name] for name in ("N", "K", "block_size", "bits"))
+    blocks, x = dims.ceildiv(depth, block), widen(a)
+    owners = np.arange(depth) // block if indices is None else section(indices, 0, 0, depth)
+    weights = section(_unpacked(reshape(b, rows, blocks * block * bits // 8), bits), 1, 0, depth)
+    if zeros is None:
+        zeros = float(1 << bits - 1)
+    else:
+        zeros = reshape(zeros, rows, -1)
+        zeros = Gather(_unpacked(zeros, bits) if zeros.dtype is u8 else cast(zeros, f32), owners, axis=1)
+    weights = cast(weights - zeros, x.dtype) * Gather(widen(reshape(scales, rows, blocks)), owners, axis=1)
+    return cast(plus(x @ Transpose(weights, perm=(1, 0)), bias), a.dtype)
+
+
+@composite(domain=MICROSOFT, dtypes={"data": quantization.QUANTIZED, "indices": (i32, i64), "scales": FLOATS})
+def GatherBlockQuantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Gather from a table that is quantised in blocks, and dequantise what was picked. A stray index gives zeros.
+
+    A uint8 table packs fields of `bits` along its last axis.
+    """
+    require_choice(bits, "bits", (2, 4, 8))
+    require_rank(scales, "its scales", data.rank)
+    gather_axis, quantize_axis = normalize_axis(gather_axis, data.rank), normalize_axis(quantize_axis, data.rank)
+    packed, rows, indices = data.dtype is u8, size(data, gather_axis), cast(indices, i64)
+    if packed and bits < 8 and gather_axis == data.rank - 1:
+        raise SchemaError("it cannot gather along the axis that is packed")
+    rows = scalar(rows) if isinstance(rows, Value) else rows
+    within = And(GreaterOrEqual(indices, -rows), Less(indices, rows))
+    picks = Where(within, Where(Less(indices, 0), indices + rows, indices), 0)
+    block = require_count(block_size, "block_size", 0) or 2**62
+
+    def picked(x: Value, indices: Any) -> Value:
+        x = Gather(x, indices, axis=gather_axis)
+        return _unpacked(x, bits) if x.dtype is u8 else cast(x, f32)
+
+    y = picked(data, picks)
+
+    def spread(parameter: Value) -> Value:
+        if gather_axis == quantize_axis:
+            return picked(parameter, picks / block)
+        axis = quantize_axis + (indices.rank - 1) * (quantize_axis > gather_axis)
+        shared = parameter.shape[gather_axis] == 1
+        return Gather(picked(parameter, picks * 0 if shared else picks), positions(size(y, axis), y) / block, axis=axis)
+
+    if zero_points is not None:
+        shift = spread(zero_points)
+        # Packed zero points fill out their last byte, which matters if that axis is not the one with blocks.
+        centered = y - (section(shift, -1, 0, size(y, -1)) if packed and bits < 8 else shift)
+    else:
+        centered = y - float(1 << bits - 1) if packed else y
+    if trailing := data.rank - 1 - gather_axis:
+        within = Unsqueeze(within, list(range(-trailing, 0)))
+    return cast(Where(within, centered * spread(scales), 0.0), scales.dtype)

@@ -1,0 +1,247 @@
+"""Resize. Source coordinates are exact fractions, so a tie between two neighbours is always seen as one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from glassine import dims
+from glassine.dims import Dim
+from glassine.dtypes import DType, TensorType, f32, i64
+from glassine.errors import SchemaError, ShapeError
+from glassine.ir import fresh, op
+from glassine.ir.sizes import normalize_axes, require_equal
+from glassine.ops.nn.arrays import wide
+from glassine.ops.nn.checks import FLOATS, listed_sizes, require_choice, require_numbers, require_shape
+
+_TRANSFORMATIONS = (
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+)  # fmt: skip
+
+_NEAREST = {  # of the coordinate n / d
+    "round_prefer_floor": lambda n, d: (2 * n + d - 1) // (2 * d),
+    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
+    "floor": lambda n, d: n // d,
+    "ceil": lambda n, d: (n + d - 1) // d,
+}
+
+_SYMBOLIC_TERMS = 1 << 14
+"""A scale whose fraction has greater terms could overflow 64 bits when it multiplies a symbolic size."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """How one axis is resized: `y[o] = sum(weights[o, t] * x[indices[o, t]] for each tap t)`."""
+
+    indices: np.ndarray
+    """int64 `[output, taps]`, all within the input."""
+    weights: np.ndarray
+    """float64 `[output, taps]`."""
+    outside: np.ndarray
+    """bool `[output]`: the positions that take the extrapolation value instead."""
+
+
+def exact_scale(scale: float) -> Fraction:
+    """Return a simple fraction that rounds to the float32 `scale`: what 0.7 or 224 / 375 stood for before rounding."""
+    if not 0 < scale < math.inf:
+        raise ShapeError(f"its scales must be positive, not {scale}")
+    stored = Fraction(float(scale))
+    simpler = (stored.limit_denominator(10**digits) for digits in range(7))
+    return next((fraction for fraction in simpler if np.float32(float(fraction)) == np.float32(scale)), stored)
+
+
+def resize_samples(
+    size: int,
+    output: int,
+    scale: Fraction | None = None,
+    roi: tuple[float, float] = (0.0, 1.0),
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    antialias: int = 0,
+    exclude_outside: int = 0,
+    **_: Any,
+) -> Samples:
+    """Say how an axis of `size` becomes one of `output`; `scale` defaults to their ratio. Takes Resize's attributes."""
+    if output == 0:
+        return Samples(np.zeros((0, 1), np.int64), np.zeros((0, 1)), np.zeros(0, bool))
+    scale = scale or Fraction(output, size)
+    slope, start = source_line(coordinate_transformation_mode, size, output, scale, roi)
+    denominator = math.lcm(slope.denominator, start.denominator)
+    numerators = np.arange(output, dtype=object) * int(slope * denominator) + int(start * denominator)
+    outside = np.zeros(output, bool)
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        # The region's ends are rounded numbers, so one that is meant to meet the border may miss it by a hair.
+        outside = np.abs((numerators / denominator).astype(float) - (size - 1) / 2) > (size - 1) * (0.5 + 2e-8)
+        numerators = np.where(outside, 0, numerators)
+    if mode == "nearest":
+        nearest = _NEAREST[nearest_mode](numerators, denominator).astype(np.int64)
+        return Samples(np.clip(nearest, 0, size - 1)[:, None], np.ones((output, 1)), outside)
+    squeeze = float(min(scale, 1)) if antialias else 1.0
+    reach = math.ceil((1 if mode == "linear" else 2) / squeeze)
+    offsets = np.arange(1 - reach, reach + 1)
+    indices = (numerators // denominator).astype(np.int64)[:, None] + offsets
+    distances = np.abs(offsets - (numerators % denominator / denominator).astype(float)[:, None]) * squeeze
+    weights = np.maximum(1 - distances, 0) if mode == "linear" else _cubic(distances, cubic_coeff_a)
+    if exclude_outside:
+        weights = weights * ((indices >= 0) & (indices < size))
+    total = weights.sum(axis=1, keepdims=True)
+    return Samples(np.clip(indices, 0, size - 1), weights / np.where(total == 0, 1, total), outside)
+
+
+def source_line(
+    transformation: str, size: int, output: int, scale: Fraction, roi: tuple[float, float] = (0.0, 1.0)
+) -> tuple[Fraction, Fraction]:
+    """Return `(slope, start)`: output position `o` lies at `slope*o + start` in the input."""
+    if transformation in ("align_corners", "tf_crop_and_resize"):
+        cropped = transformation == "tf_crop_and_resize"
+        low, high = (Fraction(float(end)) * (size - 1) for end in (roi if cropped else (0, 1)))
+        return ((high - low) / (output - 1), low) if output > 1 else (Fraction(0), (low + high) / 2 * cropped)
+    step = 1 / scale
+    starts = {
+        "half_pixel": (step - 1) / 2,
+        "half_pixel_symmetric": (step - 1 + size - output * step) / 2,
+        "pytorch_half_pixel": (step - 1) / 2 * (output > 1),
+        "asymmetric": Fraction(0),
+        "tf_half_pixel_for_nn": step / 2,
+    }
+    return step, starts[transformation]
+
+
+def resized_axes(
+    shape: Sequence[int],
+    roi: np.ndarray | None,
+    scales: np.ndarray | None,
+    sizes: np.ndarray | None,
+    *,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    **attributes: Any,
+) -> dict[int, Samples]:
+    """Return the samples of each axis that a Resize with these inputs and attributes changes."""
+    named = _named_axes(axes, len(shape))
+    before = [shape[axis] for axis in named]
+    if scales is not None and scales.size:
+        factors = [exact_scale(scale) for scale in scales.tolist()]
+        after = [math.floor(size * factor) for size, factor in zip(before, factors)]
+    else:
+        assert sizes is not None
+        after, factors = _fitted(before, sizes.tolist(), keep_aspect_ratio_policy)
+    regions = [(0.0, 1.0)] * len(named)
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" and roi is not None and roi.size:
+        regions = list(zip(*roi.astype(float).reshape(2, -1).tolist()))
+    return {
+        axis: resize_samples(size, output, factor, region, **attributes)
+        for axis, size, output, factor, region in zip(named, before, after, factors, regions)
+        if (output, factor, region) != (size, 1, (0, 1))
+    }
+
+
+@op(dtypes={"roi": FLOATS, "scales": (f32,), "sizes": (i64,)})
+def Resize(
+    x: TensorType,
+    roi: TensorType | None = None,
+    scales: TensorType | None = None,
+    sizes: TensorType | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> TensorType:
+    """Resample `axes` by `scales` or to `sizes`. An empty `roi`, `scales` or `sizes` counts as left out."""
+    require_choice(mode, "mode", ("nearest", "linear", "cubic"))
+    require_choice(nearest_mode, "nearest_mode", _NEAREST)
+    require_choice(coordinate_transformation_mode, "coordinate_transformation_mode", _TRANSFORMATIONS)
+    require_choice(keep_aspect_ratio_policy, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    require_numbers(cubic_coeff_a=cubic_coeff_a, extrapolation_value=extrapolation_value)
+    if mode != "nearest" and x.dtype.kind in ("string", "bool"):
+        raise ShapeError(f"{x.dtype} elements cannot be interpolated")
+    roi, scales, sizes = (None if given is None or given.size == 0 else given for given in (roi, scales, sizes))
+    named = _named_axes(axes, x.rank)
+    before = [x.shape[axis] for axis in named]
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        require_shape(roi, "roi", 2 * len(named))
+    if sizes is not None:
+        if scales is not None:
+            require_equal(scales.size, 0, "it takes scales or sizes, not both")
+        after = _sized(before, sizes, keep_aspect_ratio_policy)
+    elif scales is not None:
+        require_shape(scales, "scales", len(named))
+        factors = [None] * len(named) if scales.constant is None else map(exact_scale, scales.constant.tolist())
+        after = [_scaled(size, factor) for size, factor in zip(before, factors)]
+    else:
+        raise SchemaError("it needs either scales or sizes")
+    changed = dict(zip(named, after))
+    return x.with_shape(tuple(changed.get(axis, size) for axis, size in enumerate(x.shape)))
+
+
+@Resize.reference
+def _(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> np.ndarray:
+    changes = resized_axes(x.shape, roi, scales, sizes, **attributes)
+    dtype, nearest = DType.of(x.dtype), attributes["mode"] == "nearest"
+    y = x if nearest or dtype.kind == "complex" else x.astype(float) if dtype.is_integer else wide(x)
+    for axis, samples in changes.items():
+        y = y.take(samples.indices[:, 0], axis) if nearest else _interpolate(y, axis, samples)
+    for axis, samples in changes.items():
+        if samples.outside.any():
+            y[(slice(None),) * axis + (samples.outside,)] = attributes["extrapolation_value"]
+    if dtype.is_integer and not nearest:
+        y = np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return y
+
+
+def _interpolate(x: np.ndarray, axis: int, samples: Samples) -> np.ndarray:
+    weights = samples.weights.T.astype(x.dtype).reshape(samples.weights.shape[::-1] + (1,) * (x.ndim - axis - 1))
+    return sum(x.take(indices, axis) * weight for indices, weight in zip(samples.indices.T, weights))
+
+
+def _cubic(t: np.ndarray, a: float) -> np.ndarray:
+    """Keys' cubic convolution kernel at the distances `t`."""
+    return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, np.where(t < 2, a * (t - 1) * (t - 2) ** 2, 0))
+
+
+def _named_axes(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    return normalize_axes(axes or range(rank), rank)
+
+
+def _scaled(size: Dim, factor: Fraction | None) -> Dim:
+    if factor is None or not (isinstance(size, int) or max(factor.as_integer_ratio()) <= _SYMBOLIC_TERMS):
+        return fresh()
+    return size * factor.numerator // factor.denominator
+
+
+def _sized(before: Sequence[Any], sizes: TensorType, policy: str) -> Sequence[Dim]:
+    if policy != "stretch":
+        require_shape(sizes, "sizes", len(before))
+        if sizes.constant is None or not all(isinstance(size, int) for size in before):
+            return [fresh() for _ in before]
+    wanted: Any = listed_sizes(sizes, "sizes", len(before))
+    if policy != "stretch":
+        return _fitted(before, wanted, policy)[0]
+    for size, output in zip(before, wanted):
+        if size != output and sizes.sizes is not None:  # otherwise this is checked when the sizes are known
+            require_equal(dims.if_zero(size, output, 0), 0, "an empty axis cannot be resized to {}", output)
+    return wanted
+
+
+def _fitted(before: Sequence[int], wanted: Sequence[int], policy: str) -> tuple[list[int], list[Fraction]]:
+    """Return the sizes and the scales that `policy` makes of the `wanted` sizes."""
+    factors = [Fraction(output, size) if size else Fraction(1) for size, output in zip(before, wanted)]
+    if policy == "stretch":
+        return list(wanted), factors
+    factor = min(factors) if policy == "not_larger" else max(factors)
+    return [math.floor(size * factor + Fraction(1, 2)) for size in before], [factor] * len(before)
