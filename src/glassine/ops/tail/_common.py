@@ -1,0 +1,76 @@
+"""What the type rules and references of this package share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from glassine.dims import Dim, Shape
+from glassine.dtypes import TensorType
+from glassine.errors import SchemaError, ShapeError
+from glassine.ir.sizes import fresh, require_at_most, require_equal
+
+T = TypeVar("T")
+
+ML = "ai.onnx.ml"
+
+
+def require_choice(attribute: str, value: Any, allowed: Collection[Any]) -> None:
+    """Demand that an attribute has one of the `allowed` values."""
+    if value not in allowed:
+        raise SchemaError(f"{attribute} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
+
+
+def shape_of_rank(given: TensorType, rank: int, what: str) -> Shape:
+    """Return the shape of `given`, which must have `rank` axes."""
+    if given.rank != rank:
+        raise ShapeError(f"{what} must have {rank} axes, not {given.rank}")
+    return given.shape
+
+
+def scalar(given: TensorType, what: str) -> Dim | None:
+    """Return the one element of an integer tensor, or `None` if it depends on data."""
+    if given.known_shape is not None:
+        require_equal(given.size, 1, f"{what} must be one number, not {{}}", given.size)
+    return given.sizes[0] if given.sizes else None
+
+
+def scalar_size(given: TensorType, what: str, least: int = 0) -> Dim | None:
+    """Return the size that a one-element tensor holds, or `None` if it depends on data."""
+    size = scalar(given, what)
+    if size is not None:
+        require_at_most(least, size, f"{what} must be at least {{}}, not {{}}")
+    return size
+
+
+def or_fresh(size: Dim | None) -> Dim:
+    """Return `size`, or a data-dependent size if it is unknown."""
+    return fresh() if size is None else size
+
+
+def widened(x: np.ndarray) -> np.ndarray:
+    """Return `x` as float32, unless it is float64."""
+    return x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+
+
+class _Attributes:
+    """A node's attributes, compared by identity. Holding them keeps those identities from being reused."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.key = tuple((name, id(value)) for name, value in values.items())
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attributes) and self.key == other.key
+
+
+def prepared(build: Callable[..., T]) -> Callable[..., T]:
+    """Remember what `build` makes of a node's attributes, which may hold millions of numbers, from run to run."""
+    cached = lru_cache(maxsize=64)(lambda attributes: build(**attributes.values))
+    return wraps(build)(lambda **attributes: cached(_Attributes(attributes)))
