@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -69,16 +69,18 @@ def multiply(
 ) -> None:
     """c[panel, row, :] = a[row, :] @ b[panel], for 1 to `ROWS` rows; with `add`, on top of what is in c.
 
-    Meanwhile memory from the address `ahead` is prefetched, `pace` bytes for each `stride()` rows of B.
+    `a` may have a leading axis too, with other rows for each panel. Meanwhile memory from the address `ahead` is
+    prefetched, `pace` bytes for each `stride()` rows of B.
     """
+    source: tuple[Any, ...]
     if isinstance(a, Pointers):
-        form, source = "pointers", (a.table.address(), a.table.strides[0], a.table.shape[0], a.depth)
+        form, source = "pointers", (a.table.address(), 0, a.table.strides[0], a.table.shape[0], a.depth)
     else:
-        form = "rows" if isinstance(a.strides[1], int) and a.strides[1] == 1 else "strided"
-        source = (a.address(), *a.strides, a.shape[1])
+        form = "rows" if isinstance(a.strides[-1], int) and a.strides[-1] == 1 else "strided"
+        source = (a.address(), *(0, *a.strides)[-3:], a.shape[-1])
     c.mark_written()
     panels = (b.address(), b.shape[0], b.strides[0])
-    invoke(_tile(form)(), rows, *source, *panels, c.address(), *c.strides[:2], add, ahead, pace)  # type: ignore[arg-type]
+    invoke(_tile(form)(), rows, *source, *panels, c.address(), *c.strides[:2], add, ahead, pace)
 
 
 def stride() -> int:
@@ -99,10 +101,10 @@ def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _tile(form: Literal["rows", "strided", "pointers"]) -> Callable[[], Code]:
+def _tile(form: str) -> Callable[[], Code]:
     @routine
     def tile(
-        rows: Number, a: Number, a_stride: Number, step_or_taps: Number, depth: Number,
+        rows: Number, a: Number, a_panel: Number, a_stride: Number, step_or_taps: Number, depth: Number,
         b: Number, panels: Number, b_stride: Number, c: Number, c_panel: Number, c_row: Number,
         add: Number, ahead: Number, pace: Number,
     ) -> None:  # fmt: skip
@@ -120,7 +122,7 @@ def _tile(form: Literal["rows", "strided", "pointers"]) -> Callable[[], Code]:
                     if form == "pointers":
                         lines = [memory(memory(a)[tap * a_stride + i], f32) for i in range(height)]
                     else:
-                        lines = [memory(memory(a, f32).address(i * a_stride), f32) for i in range(height)]
+                        lines = [memory(memory(a, f32).address(panel * a_panel + i * a_stride), f32) for i in range(height)]
                     weights = Tensor(b, f32, (depth, width()), (width(), 1), panel * b_stride + tap * depth * width())
 
                     def accumulate(k: Number, lines: Any = lines, weights: Any = weights, sums: Any = sums) -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import itertools
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from glassine import dims, ops
 from glassine.dtypes import f32
-from glassine.ir import Node
-from glassine.jit import Tensor
+from glassine.ir import Node, Value
+from glassine.jit import Tensor, target
 from glassine.jit.tensor import coalesce
-from glassine.kernels import tiles
+from glassine.kernels import tiles, winograd
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, fill
 from glassine.kernels.formula import Destination
@@ -26,45 +28,91 @@ from glassine.ops.nn.window import Window, sliding_window
 _FEW_CHANNELS = 8
 """With fewer, a tap is too short a run for the tile's loop, so a row of taps is read as one."""
 
+# The cost model that picks Winograd's tile, in cycles of one core; fitted on resnet50 and piper.
+_TRANSFORM_CYCLES = 2.5  # for a vector, for each axis
+_BYTES_PER_CYCLE = 3.5  # of weights from main memory
 
-def _unusual_weights(node: Node) -> str | None:
+
+@dataclass(frozen=True)
+class Convolution:
+    """One convolution to be launched, and the views of its operands that the kernels want."""
+
+    builder: Builder
+    image: Value
+    weights: Value
+    groups: int
+    window: Window
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return channels_last(self.image.rank)
+
+    @property
+    def channels(self) -> Any:
+        """The input channels of one group."""
+        return self.weights.shape[1]
+
+    @property
+    def padded(self) -> tuple[bool, ...]:
+        """For each axis, whether the window may reach outside the image."""
+        margins = zip(self.window.begins, self.window.ends)
+        return tuple(not dims.is_at_most(dims.maximum(begin, end), 0) for begin, end in margins)
+
+    def pixels(self) -> Tensor:
+        """Return the image as `[image, *space, channel]` with its channels contiguous."""
+        x = self.builder.peek(self.image)
+        contiguous = x.strides[1] == 1 or x.shape[1] == 1
+        x = self.builder.read(self.image) if contiguous else self.builder.ordered(self.image, self.order)
+        x = x.transposed(*self.order)
+        return replace(x, shape=(*x.shape[:-1], self.groups * self.channels))
+
+    def panels(self) -> Tensor:
+        """Return the weights as `[group, panel, taps * channel, column]`."""
+        shape: Any = self.groups, self.weights.shape[0] // self.groups, dims.prod(self.weights.shape[1:])
+        if self.weights.constant is None:
+            w: Any = self.builder.ordered(self.weights, self.order).transposed(*self.order).reshaped(*shape)
+            return packed_at_run_time(w.transposed(0, 2, 1), self.builder)
+        order, key = self.order, ("convolution", self.groups)
+        return self.builder.prepared(self.weights, key, lambda w: tiles.pack(w.transpose(order).reshape(shape).mT))
+
+    def zeros(self, count: Any) -> Tensor:
+        """Return what a tap in the padding reads."""
+        return self.builder.constant(np.zeros(count, np.float32))
+
+
+def unusual_weights(node: Node) -> str | None:
+    """An obstacle: the weights are empty, or their shape is symbolic."""
     weights: Any = node.inputs[1]
     if not weights.tensor.is_static:
         return "the shape of its weights is not fixed"
     return "its weights are empty" if 0 in weights.shape else None
 
 
-@lowering(ops.Conv, unless=(not_f32, _unusual_weights), fuses=True)
-def _convolve(node: Node, builder: Builder) -> None:
+@lowering(ops.Conv, unless=(not_f32, unusual_weights), fuses=True)
+def _convolution(node: Node, builder: Builder) -> None:
     image, weights, bias = (*node.inputs, None)[:3]
     assert image is not None and weights is not None
-    order, groups = channels_last(image.rank), node.attributes["group"]
     window = sliding_window(image.shape[2:], weights.shape[2:], **node.attributes)
     window = replace(window, output=node.output.shape[2:])
-    y = builder.destination(order).transposed(*order)
-    if bias is not None:
-        y = y.after("Add", builder.ordered(bias))
-    if groups > 1 and groups == weights.shape[0] and weights.shape[1] == 1:
-        _depthwise(node, window, y, builder)
-    elif groups == 1 and set(window.kernel) == set(window.strides) == {1} and not any(padded_axes(window)):
-        a = pixels(node, builder)
-        multiply(a, _panels(node, builder), y, builder, "pointwise convolution as GEMM")
+    problem = Convolution(builder, image, weights, node.attributes["group"], window)
+    y = builder.destination(problem.order).transposed(*problem.order)
+    convolve(problem, y if bias is None else y.after("Add", builder.ordered(bias)))
+
+
+def convolve(problem: Convolution, y: Destination) -> None:
+    """Launch the best kernel for `problem`, into `y[image, *space, channel]`."""
+    window = problem.window
+    if problem.groups > 1 and problem.groups == problem.weights.shape[0] and problem.channels == 1:
+        _depthwise(problem, y)
+    elif problem.groups == 1 and {*window.kernel, *window.strides} == {1} and not any(problem.padded):
+        a = problem.pixels()
+        for axis, (begin, size) in enumerate(zip(window.begins, window.output), 1):
+            a = a.sliced(axis, -begin, size)
+        multiply(a, problem.panels(), y, problem.builder, "pointwise convolution as GEMM")
+    elif axes := _winograd_tiling(problem):
+        _winograd(problem, axes, y)
     else:
-        _implicit_gemm(node, window, y, builder)
-
-
-def padded_axes(window: Window) -> tuple[bool, ...]:
-    """Say for each axis whether the window may reach outside the image."""
-    return tuple(begin != 0 or end != 0 for begin, end in zip(window.begins, window.ends))
-
-
-def pixels(node: Node, builder: Builder) -> Tensor:
-    """Return the image as `[image, *space, channel]` with its channels contiguous."""
-    x = builder.peek(node.inputs[0])
-    order = channels_last(x.rank)
-    contiguous = x.strides[1] == 1 or x.shape[1] == 1
-    x = (builder.read(node.inputs[0]) if contiguous else builder.ordered(node.inputs[0], order)).transposed(*order)
-    return replace(x, shape=(*x.shape[:-1], node.attributes["group"] * node.inputs[1].shape[1]))  # type: ignore[union-attr]
+        _implicit_gemm(problem, y)
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -73,51 +121,36 @@ def _by_group(x: Tensor, groups: int) -> Tensor:
     return replace(x, shape=(groups, *x.shape[:-1], each), strides=(x.strides[-1] * each, *x.strides))
 
 
-def _panels(node: Node, builder: Builder) -> Tensor:
-    """Return the weights as `[group, panel, taps * channel, column]`."""
-    weights: Any = node.inputs[1]
-    groups, order = node.attributes["group"], channels_last(weights.rank)
-    shape = groups, weights.shape[0] // groups, dims.prod(weights.shape[1:])
-    if weights.constant is not None:
-        return builder.prepared(
-            weights, ("convolution", groups), lambda w: tiles.pack(w.transpose(order).reshape(shape).swapaxes(1, 2))
-        )
-    w = builder.ordered(weights, order)
-    return packed_at_run_time(
-        Tensor(w.base, f32, shape, (shape[1] * shape[2], shape[2], 1), w.offset).transposed(0, 2, 1), builder
-    )
-
-
-def _implicit_gemm(node: Node, window: Window, y: Destination, builder: Builder) -> None:
-    groups, channels = node.attributes["group"], node.inputs[1].shape[1]  # type: ignore[union-attr]
+def _implicit_gemm(problem: Convolution, y: Destination) -> None:
+    window, begins, padded = problem.window, problem.window.begins, problem.padded
     kernel: Any = window.kernel
-    begins, padded = window.begins, padded_axes(window)
-    if groups == 1 and dims.is_at_most(channels, _FEW_CHANNELS - 1) and window.dilations[-1] == 1 and kernel[-1] > 1:
-        x = _padded_along_rows(node, window, builder)
-        x = replace(x, shape=(*x.shape[:-1], channels * kernel[-1]))
+    adjacent = problem.groups == 1 and window.dilations[-1] == 1 and kernel[-1] > 1
+    crops = not dims.is_at_most(0, dims.minimum(begins[-1], window.ends[-1]))
+    if adjacent and problem.channels < _FEW_CHANNELS and not crops:
+        x = _padded_along_rows(problem)
+        x = replace(x, shape=(*x.shape[:-1], problem.channels * kernel[-1]), strides=(*x.strides[:-2], problem.channels, 1))
         kernel, begins, padded = (*kernel[:-1], 1), (*begins[:-1], 0), (*padded[:-1], False)
     else:
-        x = pixels(node, builder)
-    x = _by_group(x, groups)
-    zeros = builder.constant(np.zeros(x.shape[-1], np.float32))  # type: ignore[type-var]
+        x = problem.pixels()
+    x = _by_group(x, problem.groups)
+    zeros = problem.zeros(x.shape[-1])
     patches = Patches(x, zeros, window.output, kernel, window.strides, window.dilations, begins, padded)
-    weights = _panels(node, builder)
+    weights = problem.panels()
     flops = 2 * y.y.size * weights.shape[-2]
-    y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: _by_group(t, groups))
+    y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: _by_group(t, problem.groups))
     for _ in y.shape[1:-2]:
         weights = with_axis(weights, 1)
     weights = weights.expanded((*y.shape[:-2], *weights.shape[-3:]))
-    builder.launch(gemm.launch(patches, weights, y), "convolution as implicit GEMM", flops)
+    problem.builder.launch(gemm.launch(patches, weights, y), "convolution as implicit GEMM", flops)
 
 
-def _padded_along_rows(node: Node, window: Window, builder: Builder) -> Tensor:
+def _padded_along_rows(problem: Convolution) -> Tensor:
     """Return the image dense and channels-last, with real zeros around its last axis."""
-    image: Any = node.inputs[0]
-    order, axis = channels_last(image.rank), image.rank - 2
-    if not padded_axes(window)[-1]:
-        return builder.ordered(image, order).transposed(*order)
-    x = builder.read(image).transposed(*order)
-    before, size, after = window.begins[-1], x.shape[axis], window.ends[-1]
+    builder, axis = problem.builder, problem.image.rank - 2
+    if not problem.padded[-1]:
+        return builder.ordered(problem.image, problem.order).transposed(*problem.order)
+    x = builder.read(problem.image).transposed(*problem.order)
+    before, size, after = problem.window.begins[-1], x.shape[axis], problem.window.ends[-1]
     padded = builder.temporary(f32, *x.shape[:axis], before + size + after, x.shape[-1])
     builder.launch(copy(x, padded.sliced(axis, before, size)))
     for start, count in ((0, before), (before + size, after)):
@@ -126,10 +159,48 @@ def _padded_along_rows(node: Node, window: Window, builder: Builder) -> Tensor:
     return padded
 
 
-def _depthwise(node: Node, window: Window, y: Destination, builder: Builder) -> None:
-    weights: Any = node.inputs[1]
-    w = builder.ordered(weights, (*range(1, weights.rank), 0)).transposed(*range(1, weights.rank), 0)
-    w = Tensor(w.base, f32, (dims.prod(window.kernel), weights.shape[0]), (weights.shape[0], 1), w.offset)
+def _depthwise(problem: Convolution, y: Destination) -> None:
+    window, taps_first = problem.window, (*range(1, problem.weights.rank), 0)
+    w: Any = problem.builder.ordered(problem.weights, taps_first).transposed(*taps_first)
+    w = w.reshaped(dims.prod(window.kernel), problem.groups)
     geometry: Any = window.kernel, window.strides, window.dilations, window.begins
-    launch = depthwise.launch(pixels(node, builder), w, y, *geometry)
-    builder.launch(launch, "depthwise convolution", 2 * y.y.size * w.shape[0])
+    launch = depthwise.launch(problem.pixels(), w, y, *geometry)
+    problem.builder.launch(launch, "depthwise convolution", 2 * y.y.size * w.shape[0])
+
+
+def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
+    """Return the tiles with which Winograd's algorithm is expected to be fastest, if it beats the direct one."""
+    window, rank = problem.window, len(problem.window.kernel)
+    if problem.groups > 1 or problem.weights.constant is None or rank > 2 or set(window.strides) != {1}:
+        return None
+    inputs, outputs = problem.channels, dims.estimate(dims.round_up(problem.weights.shape[0], tiles.width()))
+    images = dims.estimate(problem.image.shape[0], 1)
+
+    def cycles(places: dims.Dim, products: Any, transforms: int) -> float:
+        multiplying = inputs * outputs / 2 + transforms * _TRANSFORM_CYCLES * (inputs + outputs)
+        computing = images * dims.estimate(places, 256) * products * multiplying / target().lanes
+        return max(computing, products * inputs * outputs * f32.itemsize / _BYTES_PER_CYCLE)
+
+    def cost(axes: tuple[winograd.Axis, ...]) -> float:
+        return cycles(dims.prod(axis.count for axis in axes), math.prod(axis.points for axis in axes), rank)
+
+    sizes = [points for points in winograd.POINTS if rank == 1 or points <= 6]  # 8 by 8 rounds too badly
+    geometry: Any = zip(window.kernel, window.dilations, window.begins, window.output)
+    choices = [[winograd.Axis(points, taps, *rest) for points in sizes if 1 < taps < points] for taps, *rest in geometry]
+    best = min(itertools.product(*choices), key=cost, default=None)
+    direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0)
+    return best if best and inputs >= _FEW_CHANNELS and cost(best) < 0.9 * direct else None
+
+
+def _winograd(problem: Convolution, axes: tuple[winograd.Axis, ...], y: Destination) -> None:
+    builder, x = problem.builder, problem.pixels()
+    key = "winograd", *(axis.points for axis in axes)
+    u = builder.prepared(problem.weights, key, lambda w: winograd.transform_weights(w, axes))
+    count, points, channels = winograd.transformed_shape(x.shape[0], problem.channels, axes)
+    # A cache line between tiles keeps the rows of a product from falling into one cache set.
+    v: Any = builder.temporary(f32, count, points * channels + 16).sliced(1, 0, points * channels)
+    v = v.reshaped(count, points, channels)
+    builder.launch(winograd.winograd_input.launch(x, problem.zeros(channels), v, axes))
+    detail = f"Winograd convolution, {'x'.join(str(axis.outputs) for axis in axes)} outputs a tile"
+    flops = 2 * y.y.size * dims.prod(problem.weights.shape[1:])
+    builder.launch(winograd.winograd_output.launch(v, u, y, axes), detail, flops)

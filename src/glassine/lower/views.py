@@ -10,7 +10,8 @@ from glassine.ir import Node
 from glassine.jit.tensor import dense_strides
 from glassine.lower.builder import Builder
 from glassine.lower.table import data_dependent, lowering, not_movable
-from glassine.ops.movement import permutation, slice_ranges
+from glassine.ops.movement import slice_ranges
+from glassine.ops.shapes import permutation
 
 _OBSTACLES = (not_movable, data_dependent)
 

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from native import assert_close, check, feed_for
+
+import glassine
+from glassine.dtypes import boolean, f32
+from glassine.ir import interpret, trace
+from glassine.ops import Concat, IsNaN, Reshape, Shape, Softmax, Transpose, Where
+
+LENGTHS = [{"s": s, "t": t} for s, t in [(1, 1), (5, 7), (16, 16), (77, 140), (197, 300), (0, 3), (3, 0)]]
+HEADS = {"q": f32[2, 3, "s", 20], "k": f32[2, 3, "t", 20], "v": f32[2, 3, "t", 9]}
+
+
+def scores(q, k):
+    return q @ Transpose(k, perm=(0, 1, 3, 2))
+
+
+def fused(steps):
+    return sum("attention" in step.detail for step in steps)
+
+
+@pytest.mark.parametrize("mask", [(2, 1, 1, "t"), ("s", "t"), (2, 3, "s", "t")])
+def test_scaled_and_masked_attention_is_one_step(each_target, mask):
+    steps = check(lambda q, k, v, m: Softmax(scores(q, k) / 4.0 + m) @ v, LENGTHS, **HEADS, m=f32[mask])
+    assert fused(steps) == 1
+
+
+def test_the_form_with_a_nan_guard_and_keys_transposed_in_three_axes():
+    def attend(q, k, v, keep):
+        flat = Reshape(k, Concat([6], Shape(k, start=2), axis=0), allowzero=1)
+        full = Concat([2, 3, 20], Shape(k, start=2, end=3), axis=0)
+        keys = Reshape(Transpose(flat, perm=(0, 2, 1)), full, allowzero=1)
+        p = Softmax((q * 0.5) @ (keys * 0.5) + Where(keep, np.float32(0), np.float32(-np.inf)))
+        return Where(IsNaN(p), 0.0, p) @ v
+
+    assert fused(check(attend, [*LENGTHS, {"s": 40, "t": 2}], **HEADS, keep=boolean["s", "t"])) == 1
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_rows_with_every_key_masked_keep_their_meaning(low):
+    check(lambda q, k, v, m: Softmax(Where(m, scores(q, k), np.float32(low))) @ v, [{"s": 40, "t": 2}], **HEADS, m=boolean["s", "t"])
+
+
+def test_weights_that_are_also_an_output_are_not_fused_away():
+    assert fused(check(lambda q, k, v: [p := Softmax(scores(q, k)), p @ v], LENGTHS[:2], **HEADS)) == 0
+
+
+def test_a_nan_spoils_only_its_own_query():
+    graph = trace(lambda q, k, v: Softmax(scores(q, k)) @ v, **HEADS)
+    feed = feed_for(graph, {"s": 20, "t": 150})
+    feed["q"][0, 1, 7, 3] = np.nan
+    assert_close(glassine.compile(graph).run(feed)["y"], interpret(graph, feed)["y"])

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from native import check, weights
+
+from glassine.dtypes import f32
+from glassine.ops import Conv, ConvTranspose, Relu, Sigmoid
+
+IMAGES = [dict(zip("nhw", run)) for run in [(1, 9, 9), (2, 13, 31), (0, 9, 10), (1, 30, 11)]]
+
+
+def random_geometry(seed):
+    random = np.random.default_rng(seed)
+    rank = int(random.choice([1, 2, 2, 3]))
+    groups, inputs, outputs = [(1, 3, 5), (1, 9, 20), (3, 2, 7), (11, 1, 1), (4, 1, 2), (1, 1, 1)][seed % 6]
+    attributes = {
+        "group": groups,
+        "strides": random.integers(1, 4, rank).tolist(),
+        "dilations": random.integers(1, 3, rank).tolist(),
+        "pads": random.integers(0, 3, 2 * rank).tolist(),
+    }
+    space = [("w",), ("h", "w"), (7, "h", 8)][rank - 1]
+    return groups, inputs, outputs, random.integers(1, 5, rank).tolist(), space, attributes
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions_match_the_reference(seed):
+    groups, inputs, outputs, kernel, space, attributes = random_geometry(seed)
+    w, bias = weights(groups * outputs, inputs, *kernel), weights(groups * outputs)
+    check(lambda x: Relu(Conv(x, w, bias, **attributes)), IMAGES, x=f32[("n", groups * inputs, *space)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_transposed_convolutions_match_the_reference(seed):
+    groups, inputs, outputs, kernel, space, attributes = random_geometry(seed)
+    w, bias = weights(groups * inputs, outputs, *kernel), weights(groups * outputs)
+    check(lambda x: Sigmoid(ConvTranspose(x, w, bias, **attributes)), IMAGES[:3], x=f32[("n", groups * inputs, *space)])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dilation", "outputs"), [((3, 3), 1, 64), ((3, 3), 2, 70), ((5, 3), 1, 64), ((3,), 1, 64), ((5,), 3, 50)]
+)
+def test_wide_stride_one_convolutions_use_winograd(each_target, kernel, dilation, outputs):
+    w, space = weights(outputs, 60, *kernel), ("h", "w")[-len(kernel) :]
+    attributes = {"dilations": [dilation] * len(kernel), "auto_pad": "SAME_UPPER"}
+    runs = [*IMAGES, {"n": 1, "h": 1, "w": 1}]
+    steps = check(lambda x: Relu(Conv(x, w, weights(outputs), **attributes)), runs, x=f32[("n", 60, *space)])
+    assert "Winograd" in steps[-1].detail
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 1)])
+def test_depthwise_rows_of_every_length(each_target, taps, stride):
+    w, runs = weights(19, 1, taps, taps), [{"w": width} for width in (1, 2, 9, 10, 11, 12, 19, 40)]
+    check(lambda x: Conv(x, w, group=19, pads=[taps // 2] * 4, strides=[stride] * 2), runs, x=f32[1, 19, 3, "w"])
+
+
+def test_a_residual_block_keeps_one_layout_and_stores_only_its_convolutions():
+    def block(x):
+        x = Conv(x, weights(16, 3, 3, 3))
+        return Relu(Conv(Relu(Conv(x, weights(8, 16, 1, 1))), weights(16, 8, 3, 3), pads=[1] * 4) + x)
+
+    steps = check(block, IMAGES, x=f32["n", 3, "h", "w"])
+    assert len(steps) == 4  # the first one lays the input out
+
+
+def test_deep_convolutions_are_summed_in_passes():
+    check(lambda x: Conv(x, weights(20, 300, 3, 3), strides=[2, 2], pads=[1] * 4), IMAGES, x=f32["n", 300, "h", "w"])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_weights_may_be_computed(groups):
+    check(lambda x, w: Conv(x, w, group=groups, pads=[1] * 4), x=f32[2, 6, 5, 7], w=f32[6, 6 // groups, 3, 2])
