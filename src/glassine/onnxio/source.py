@@ -1,0 +1,128 @@
+"""From what a user names to a parsed model with its weights loaded."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import posixpath
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from glassine.errors import ModelError, UnsupportedError, did_you_mean
+from glassine.onnxio import formats, wire
+from glassine.onnxio.proto import ModelProto, TensorProto, to_dict
+from glassine.onnxio.tensors import EXTERNAL, Loader, check_location
+
+_HUB = "hf://"
+
+
+def resolve(source: Any) -> Path | bytes:
+    """Return the local file or the bytes that `source` stands for. A model on the hub is fetched with its data."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if hasattr(source, "SerializeToString"):
+        return _serialize(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(
+            f'a model is a path, bytes, "hf://owner/repo/file" or a ModelProto, not {type(source).__name__}'
+        )
+    name = os.fsdecode(source)
+    if name.startswith((_HUB, "hf:/")):  # a `Path` folds the two slashes into one
+        return _download(name.removeprefix("hf:").lstrip("/"))
+    if name.startswith(("http:/", "https:/")):
+        raise ModelError(f'{name} is a web address; download the file, or name it as "hf://owner/repo/file.onnx"')
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        inside = ", ".join(model for model in _models_in(path)[:5])
+        raise ModelError(f"{path} is a folder, not a model file" + (f"; it holds {inside}" if inside else ""))
+    if not os.path.exists(path):
+        raise ModelError(f"{path} does not exist" + did_you_mean(path.name, _models_in(path.parent)))
+    return path
+
+
+def load(source: Path | bytes) -> tuple[ModelProto, list[Path]]:
+    """Return the model, whose tensors have their arrays, and every file that was read. None stays open or mapped."""
+    path = source if isinstance(source, Path) else None
+    with ExitStack() as closing:
+        data, file = _open(source, closing) if isinstance(source, Path) else (source, None)
+        tensors: list[TensorProto] = []
+        try:
+            model = _decode(data, tensors)
+        except wire.Malformed as error:
+            data, file, tensors = formats.convert_or_explain(data, error), None, []
+            model = _decode(data, tensors)
+        loader = Loader(data, file, path, closing)
+        for tensor in tensors:
+            loader.load(tensor)
+        return model, [*([path.absolute()] if path else []), *loader.external]
+
+
+def _open(path: Path, closing: ExitStack) -> tuple[Any, Any]:
+    """Map the file, so that parsing touches only the pages between the weights."""
+    file = closing.enter_context(path.open("rb", buffering=0))
+    try:
+        return closing.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), file
+    except (OSError, ValueError):  # it is empty, or a pipe, or on a file system that cannot map
+        if path.is_char_device():
+            raise ModelError("it is a device, not a model file") from None
+        return file.read(), None
+
+
+def _decode(data: Any, tensors: list[TensorProto]) -> ModelProto:
+    model = wire.decode(ModelProto, data, tensors)
+    if model.graph is None:
+        raise wire.Malformed("it holds no graph")
+    return model
+
+
+def _serialize(message: Any) -> bytes:
+    if type(message).__name__ != "ModelProto":
+        raise ModelError(f"a {type(message).__name__} is not a model; wrap a graph with onnx.helper.make_model")
+    try:
+        return message.SerializeToString()
+    except Exception as error:  # each protobuf implementation has its own class for this
+        raise ModelError(f"the ModelProto cannot be serialised ({error}); save it with external data") from error
+
+
+def _models_in(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name.lower().endswith(".onnx"))
+    except (OSError, ValueError):
+        return []
+
+
+def _download(address: str) -> Path:
+    """Fetch "owner/repo[@revision]/file" into the hub's cache, with the files that its tensors name."""
+    parts = address.split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise ModelError(f'{_HUB}{address} names no file; write "hf://owner/repo/path/to/model.onnx"')
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError('"hf://" needs huggingface_hub; run: pip install "glassine[hub]"') from None
+    repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
+
+    def fetch(name: str) -> Path:
+        try:
+            return Path(hf_hub_download(repository, name, revision=revision or None))
+        except Exception as error:  # the errors of its HTTP client share no base with its own
+            raise ModelError(f"cannot fetch {name} from {repository} on the hub: {error}") from error
+
+    path = fetch(parts[2])
+    for location in _external_locations(path):
+        fetch(posixpath.normpath(posixpath.join(posixpath.dirname(parts[2]), location)))
+    return path
+
+
+def _external_locations(path: Path) -> list[str]:
+    tensors: list[TensorProto] = []
+    try:
+        with ExitStack() as closing:
+            wire.decode(ModelProto, _open(path, closing)[0], tensors)
+        named = [to_dict(t.external_data).get("location", "") for t in tensors if t.data_location == EXTERNAL]
+        for location in named:
+            check_location(location)
+    except ModelError:
+        return []  # reading the file meets the same fault, and explains it
+    return list(dict.fromkeys(named))
