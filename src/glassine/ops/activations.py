@@ -34,11 +34,9 @@ Sigmoid = unary("Sigmoid", "1 / (1 + exp(-x)).", sigmoid)
 Softplus = unary("Softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0))
 Softsign = unary("Softsign", "x / (1 + |x|).", lambda x: x / (1 + np.abs(x)))
 Mish = unary("Mish", "x * tanh(softplus(x)).", lambda x: x * np.tanh(np.logaddexp(x, 0)))
-HardSwish = unary("HardSwish", "x * clip(x / 6 + 1/2, 0, 1).", lambda x: x * np.clip(x / 6 + 0.5, 0, 1))
 
 Softsign.decomposition(in_float32(lambda x: x / (Abs(x) + 1.0)))
 Mish.decomposition(in_float32(lambda x: x * Tanh(Softplus(x))))
-HardSwish.decomposition(in_float32(lambda x: x * HardSigmoid(x, alpha=1 / 6, beta=0.5)))
 
 
 @_numeric_activation
@@ -95,6 +93,9 @@ def HardSigmoid(x: TensorType, *, alpha: float = 0.20000000298023224, beta: floa
 
 
 HardSigmoid.reference(widened(lambda x, *, alpha, beta: np.clip(alpha * x + beta, 0, 1)))
+
+HardSwish = unary("HardSwish", "x * clip(x / 6 + 1/2, 0, 1).", lambda x: x * np.clip(x / 6 + 0.5, 0, 1))
+HardSwish.decomposition(in_float32(lambda x: x * HardSigmoid(x, alpha=1 / 6, beta=0.5)))
 
 
 @_activation

@@ -30,7 +30,7 @@ def convert(x: np.ndarray, to: DType, *, saturate: int = 1, round_mode: str = "u
         return _power_of_two(x, saturate, round_mode).view(to.numpy)
     if saturate and to.name in _LARGEST:
         x = np.clip(x.astype(np.result_type(x, np.float32)), -_LARGEST[to.name], _LARGEST[to.name])
-    if to.is_integer and to.bits < 64 and x.dtype.kind == "f":
+    if to.is_integer and 8 <= to.bits < 64 and x.dtype.kind == "f":
         x = x.astype(np.int64)  # out of range, a direct conversion would differ from one CPU to the next
     return np.asarray(x).astype(to.numpy)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -86,7 +86,7 @@ def standalone(function: F) -> F:
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        token = scope.set(scope.get(None) or Scope(cast(Any, None), Facts()))
+        token = scope.set(scope.get(Scope(cast(Any, None), Facts())))
         try:
             return function(*arguments, **keywords)
         finally:
@@ -139,6 +139,17 @@ def checked_indices(indices: np.ndarray, size: int, axis: int) -> np.ndarray:
     if outside.any():
         raise RunError(f"index {indices[outside].flat[0]} is out of range for axis {axis}, which has size {size}")
     return np.where(indices < 0, indices + size, indices)
+
+
+def block(slices: Iterable[Any]) -> Any:
+    """Return the NumPy index that applies `slices` to the first axes, and gives an array even if it has no axes."""
+    return (*slices, ...)
+
+
+def take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """Return the slices of `x` along `axis` at `indices`. One out of range is an error."""
+    axis %= x.ndim
+    return x[block([*[slice(None)] * axis, checked_indices(indices, x.shape[axis], axis)])]
 
 
 def zero(dtype: np.dtype[Any]) -> np.ndarray:

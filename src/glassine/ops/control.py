@@ -45,7 +45,8 @@ def _join(a: Type | None, b: Type | None, differing: Callable[[int], Dim] | None
     if a is None or b is None:
         return None
     if isinstance(a, OptionalType) or isinstance(b, OptionalType):
-        element = _join(*(t.element if isinstance(t, OptionalType) else t for t in (a, b)), None)  # type: ignore[call-arg]
+        a, b = (t.element if isinstance(t, OptionalType) else t for t in (a, b))
+        element = _join(a, b, None)
         return element and OptionalType(element)
     if isinstance(a, TensorType) and isinstance(b, TensorType) and a.dtype is b.dtype:
         if a.known_shape == b.known_shape:

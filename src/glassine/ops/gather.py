@@ -8,7 +8,7 @@ from glassine.dtypes import TensorType
 from glassine.errors import ShapeError
 from glassine.ir import agree, op
 from glassine.ir.sizes import common_rank, normalize_axis, require_at_most
-from glassine.ops.common import INDICES, checked_indices, replaced, require_rank
+from glassine.ops.common import INDICES, checked_indices, replaced, require_rank, take
 
 _indexed = op(dtypes={"indices": INDICES})
 
@@ -19,10 +19,7 @@ def Gather(data: TensorType, indices: TensorType, *, axis: int = 0) -> TensorTyp
     return data.with_shape(replaced(data.shape, normalize_axis(axis, data.rank), *indices.shape))
 
 
-@Gather.reference
-def _(data: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
-    axis %= data.ndim
-    return data[(*[slice(None)] * axis, checked_indices(indices, data.shape[axis], axis), ...)]
+Gather.reference(take)
 
 
 @Gather.symbolic
@@ -41,7 +38,7 @@ def require_element_indices(data: TensorType, indices: TensorType, axis: int) ->
 def element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     """Return the NumPy index of the elements of `data` that `indices` name along `axis`."""
     axis %= data.ndim
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     index[axis] = checked_indices(indices, data.shape[axis], axis)
     return tuple(index)
 

@@ -24,6 +24,7 @@ from glassine.ir.sizes import (
 from glassine.ops.common import (
     INDICES,
     Axes,
+    block,
     elements,
     expect_at_most,
     integers,
@@ -185,7 +186,7 @@ def _(x: np.ndarray, *bounds: np.ndarray | None) -> np.ndarray:
         return slice(start, end if end >= 0 else None, step) if count else slice(0)
 
     ranges = cast(Any, slice_ranges(_shaped(x), *_types(*bounds)))
-    return x[(*itertools.starmap(as_slice, ranges), ...)]
+    return x[block(itertools.starmap(as_slice, ranges))]
 
 
 @op(dtypes={"shape": INDICES})
@@ -263,11 +264,11 @@ def _(
 ) -> np.ndarray:
     amounts = cast(tuple[tuple[int, int], ...], pad_amounts(_shaped(x), *_types(pads, axes)))
     shape = [size + before + after for size, (before, after) in zip(x.shape, amounts)]
-    kept = x[(*(slice(max(-before, 0), after if after < 0 else None) for before, after in amounts), ...)]
+    kept = x[block(slice(max(-before, 0), after if after < 0 else None) for before, after in amounts)]
     added = [(max(before, 0), max(after, 0)) for before, after in amounts]
     if mode != "constant" and kept.size and kept.ndim:
         return np.pad(kept, added, mode)
     result = np.full(shape, zero(x.dtype) if value is None else value.reshape(()), x.dtype)
     if kept.size:
-        result[(*(slice(before, before + size) for size, (before, _) in zip(kept.shape, added)), ...)] = kept
+        result[block(slice(before, before + size) for size, (before, _) in zip(kept.shape, added))] = kept
     return result

@@ -14,7 +14,7 @@ from glassine.ir import Op, Value, agree, fresh, op
 from glassine.ir.sizes import normalize_axes, require_at_most, require_equal
 from glassine.ops.arithmetic import Less, Where
 from glassine.ops.cast import Cast
-from glassine.ops.common import INDICES, Axes, elements, require_choice, require_rank, zero
+from glassine.ops.common import INDICES, Axes, block, elements, require_choice, require_rank, zero
 from glassine.ops.gather import Gather, GatherElements
 from glassine.ops.movement import Concat, Expand, Pad
 from glassine.ops.shapes import Identity, Shape, Transpose, Unsqueeze
@@ -55,20 +55,20 @@ def _(x: Value, repeats: Value) -> Value | None:
     return reshaped(Expand(spread, as_shape(target)), (size * count for size, count in zip(extents(x), counts)))
 
 
-def _to_space(shape: Sequence[Any], block: int, mode: str) -> tuple[Any, Axes, Any]:
+def _to_space(shape: Sequence[Any], side: int, mode: str) -> tuple[Any, Axes, Any]:
     """Return DepthToSpace as a shape, a permutation of it and a final shape. The sizes may be of any kind."""
     n, c, h, w = shape
-    c = _quotient(c, block * block)
-    split, perm = ((block, block, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, block, block), (0, 1, 4, 2, 5, 3))
-    return (n, *split, h, w), perm, (n, c, h * block, w * block)
+    c = _quotient(c, side * side)
+    split, perm = ((side, side, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, side, side), (0, 1, 4, 2, 5, 3))
+    return (n, *split, h, w), perm, (n, c, h * side, w * side)
 
 
-def _to_depth(shape: Sequence[Any], block: int, mode: str) -> tuple[Any, Axes, Any]:
+def _to_depth(shape: Sequence[Any], side: int, mode: str) -> tuple[Any, Axes, Any]:
     """Return SpaceToDepth in the same form."""
     n, c, h, w = shape
-    h, w = _quotient(h, block), _quotient(w, block)
+    h, w = _quotient(h, side), _quotient(w, side)
     perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return (n, c, h, block, w, block), perm, (n, c * block * block, h, w)
+    return (n, c, h, side, w, side), perm, (n, c * side * side, h, w)
 
 
 def _quotient(size: Any, divisor: int) -> Any:
@@ -159,7 +159,7 @@ def _(x: np.ndarray, shape: np.ndarray, *, axes: Axes | None) -> np.ndarray:
     for axis, size in zip(range(x.ndim) if axes is None else axes, shape.ravel().tolist()):
         sizes[axis] = size
     result = np.full(sizes, zero(x.dtype))
-    result[(*map(middle, sizes, x.shape), ...)] = x[(*map(middle, x.shape, sizes), ...)]
+    result[block(map(middle, sizes, x.shape))] = x[block(map(middle, x.shape, sizes))]
     return result
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from glassine.dtypes import TensorType, i64
 from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import normalize_axis, require_at_most
-from glassine.ops.common import BOOLEAN, INDICES, NUMBERS, checked_indices, replaced, require_rank, scalar, widen
+from glassine.ops.common import BOOLEAN, INDICES, NUMBERS, replaced, require_rank, scalar, take, widen
 from glassine.ops.gather import Gather
 from glassine.ops.shapes import Reshape, Squeeze
 
@@ -40,8 +40,7 @@ def Compress(x: TensorType, condition: TensorType, *, axis: int | None = None) -
 
 @Compress.reference
 def _(x: np.ndarray, condition: np.ndarray, *, axis: int | None) -> np.ndarray:
-    x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    return x[(*[slice(None)] * axis, checked_indices(np.flatnonzero(condition), x.shape[axis], axis))]
+    return take(x.ravel() if axis is None else x, np.flatnonzero(condition), axis or 0)
 
 
 @Compress.decomposition

@@ -94,10 +94,16 @@ def _resolve_target(source: dims.Shape, target: Sequence[Dim], allowzero: int) -
     if may_be_rest:
         wildcards = sum(dims.if_zero(target[axis] + 1, 1, 0) for axis in may_be_rest)
         require_at_most(wildcards, 1, "the shape holds -1 {} times", wildcards)
-        given = [dims.if_zero(target[i] + 1, 1, size) if i in may_be_rest else size for i, size in enumerate(sizes)]
         # Axes that stay as they are cancel first, so that an empty batch leaves the rest well defined.
-        same = [i for i, (old, new) in enumerate(zip(source, given)) if old == new and i not in may_be_rest]
-        whole, part = (dims.prod(size for i, size in enumerate(shape) if i not in same) for shape in (source, given))
+        old, new = list(source), list(sizes)
+        for axis, size in enumerate(target):
+            if source[axis : axis + 1] == (size,):
+                old[axis] = new[axis] = 1
+            elif sizes[axis] != size:
+                old[axis], new[axis] = dims.if_zero(size, 1, source[axis]), dims.if_zero(size, 1, size)
+            if axis in may_be_rest:
+                new[axis] = dims.if_zero(size + 1, 1, new[axis])
+        whole, part = dims.prod(old), dims.prod(new)
         require_at_most(wildcards, part, problem, *shown)
         rest = 0 if part == 0 else dims.floordiv(whole, part)
         for axis in may_be_rest:
