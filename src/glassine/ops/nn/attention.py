@@ -10,19 +10,21 @@ import numpy as np
 
 from glassine.dtypes import DType, TensorType, boolean, f32, f64, i64
 from glassine.errors import SchemaError, ShapeError
-from glassine.ir import Graph, Input, Value, building, composite, infer_region, op, order, run_region
+from glassine.ir import Graph, Input, Value, building, infer_region, op, order, run_region
 from glassine.ir.sizes import agree, common_dtype, common_rank, require_equal
 from glassine.ops.arithmetic import Less
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Pad
 from glassine.ops.nn import heads
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import FLOATS, first, require_choice, require_count, require_rank, require_shape
-from glassine.ops.nn.spelling import cast, constant, positions, reshape, size, sizes, vector, widen
+from glassine.ops.nn.checks import first, require_choice, require_count, require_rank, require_shape
+from glassine.ops.nn.spelling import cast, constant, layer, reshape, size, sizes, vector, widen
 from glassine.ops.shapes import Unsqueeze
+from glassine.ops.spelling import positions, ranked
 
 
-@composite(dtypes={"q": FLOATS, "k": FLOATS, "v": FLOATS, "lengths": (i64,)})
+@layer(dtypes={"q": FLOATS, "k": FLOATS, "v": FLOATS, "lengths": (i64,)})
 def Attention(
     q: Value,
     k: Value,
@@ -61,7 +63,7 @@ def Attention(
     penalties = [] if mask is None else [_additive(mask, logits)]
     offset = 0 if past_key is None else size(past_key, 2)
     if lengths is not None:
-        penalties.append(heads.penalty(Less(positions(size(k, 2), k), heads.by_batch(lengths)), logits))
+        penalties.append(heads.penalty(Less(positions(k, size(k, 2)), heads.by_batch(lengths)), logits))
         offset = heads.by_batch(lengths) - size(q, 2) if past_key is None else offset
     rows_may_be_empty = bool(penalties) or behind >= 0
     if max(behind, ahead) >= 0:
@@ -85,7 +87,7 @@ def _additive(mask: Value, logits: Value) -> Value:
     return Pad(mask, vector(0, size(logits, 3) - size(mask, -1)), constant(-np.inf, mask), [-1])
 
 
-@composite(dtypes={"x": FLOATS, "position_ids": (i64,)})
+@layer(dtypes={"x": FLOATS, "position_ids": (i64,)})
 def RotaryEmbedding(
     x: Value,
     cos: Value,
@@ -157,6 +159,7 @@ def _(q: np.ndarray, k: np.ndarray, v: np.ndarray, *captured: Any, scale: float 
 
 
 @FlexAttention.decomposition
+@ranked
 def _(q: Value, k: Value, v: Value, *captured: Value, scale: float | None, **attributes: Any) -> Value | None:
     regions = attributes["score_mod"], attributes["prob_mod"]
     nodes = [node for region in regions if region is not None for node in region]

@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from glassine.dims import Dim, Shape
-from glassine.dtypes import DType, TensorType, bf16, f16, f32, f64, i8, i64, u8
+from glassine.dtypes import DType, TensorType, i8, i64, u8
 from glassine.errors import SchemaError, ShapeError, UnsupportedError
 from glassine.ir import Value, fresh
 from glassine.ir.sizes import require_at_most, require_equal
 
-FLOATS = (f16, bf16, f32, f64)
 BYTES = (u8, i8)
 
 ATTRIBUTE_LIMIT = 2**31 - 1

@@ -11,8 +11,9 @@ from glassine.errors import RunError
 from glassine.ir import Value, op
 from glassine.ir.sizes import common_dtype
 from glassine.ops.activations import Gelu, Sigmoid
+from glassine.ops.common import FLOATS
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import FLOATS, require_choice, require_numbers, require_rank, require_shape
+from glassine.ops.nn.checks import require_choice, require_numbers, require_rank, require_shape
 from glassine.ops.nn.spelling import cast, defines, times, widen
 
 

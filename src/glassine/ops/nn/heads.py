@@ -16,11 +16,9 @@ from glassine.ops.arithmetic import And, GreaterOrEqual, LessOrEqual, Where
 from glassine.ops.movement import Concat
 from glassine.ops.nn.checks import require_count, require_rank
 from glassine.ops.nn.spelling import (
-    Size,
     cast,
     constant,
     expand,
-    positions,
     quotient,
     reshape,
     scalar,
@@ -31,17 +29,22 @@ from glassine.ops.nn.spelling import (
 )
 from glassine.ops.reduce import Softmax
 from glassine.ops.shapes import Transpose, Unsqueeze
+from glassine.ops.spelling import Extent, positions
 from glassine.ops.unary import IsNaN, Sqrt, Tanh
 
 SWAP_HEADS = (0, 2, 1, 3)
 """The transposition between `[batch, length, heads, width]` and `[batch, heads, length, width]`."""
 
 
-def cut_heads(x: Value, heads: Any, what: str = "the number of heads") -> Value:
+def cut_heads(x: Value, heads: Extent) -> Value:
     """From `[batch, length, heads * width]` to `[batch, length, heads, width]`."""
     require_rank(x, "a tensor of packed heads", 3)
     batch, length, packed = sizes(x)
-    if not isinstance(heads, Value) and isinstance(packed, int) and packed % require_count(heads, what):
+    if (
+        not isinstance(heads, Value)
+        and isinstance(packed, int)
+        and packed % require_count(heads, "the number of heads")
+    ):
         raise ShapeError(f"{packed} features cannot be split into {heads} heads")
     return reshape(x, batch, length, heads, quotient(packed, heads))
 
@@ -96,12 +99,12 @@ def masked(logits: Value, penalties: list[Value]) -> Value:
     return logits + functools.reduce(operator.add, penalties) if penalties else logits
 
 
-def band(logits: Value, offset: Size, behind: int, ahead: int) -> Value:
+def band(logits: Value, offset: Extent, behind: int, ahead: int) -> Value:
     """Say which keys lie at most `behind` before and `ahead` after each query; a negative bound is no bound.
 
     Query 0 stands at key position `offset`, which may differ by batch entry if it is `[batch, 1, 1, 1]`.
     """
-    keys, queries = positions(size(logits, 3), logits), Unsqueeze(positions(size(logits, 2), logits), [1]) + offset
+    keys, queries = positions(logits, size(logits, 3)), Unsqueeze(positions(logits, size(logits, 2)), [1]) + offset
     limits = [GreaterOrEqual(keys, queries - behind)] if behind >= 0 else []
     if ahead >= 0:
         limits.append(LessOrEqual(keys, queries + ahead if ahead else queries))
@@ -120,7 +123,7 @@ def probabilities(logits: Value, rows_may_be_empty: bool) -> Value:
     return Where(IsNaN(p), 0.0, p) if rows_may_be_empty else p
 
 
-def rotate(x: Value, cos: Value, sin: Value, interleaved: int, width: Size) -> Value:
+def rotate(x: Value, cos: Value, sin: Value, interleaved: int, width: Extent) -> Value:
     """Turn the first `width` features of each head of `x`, in pairs, by angles that broadcast against them."""
     *outer, whole = sizes(x)
     half = quotient(width, 2)

@@ -13,18 +13,23 @@ from glassine.dtypes import TensorType, f32, i32
 from glassine.ir import Value, op
 from glassine.ir.sizes import broadcast, broadcast_to, require_equal
 from glassine.ops.cast import Cast
+from glassine.ops.common import FLOATS
 from glassine.ops.movement import Concat, Pad, Slice
-from glassine.ops.nn.checks import BYTES, FLOATS, require_dtype, require_least_rank, require_rank, require_scalar
+from glassine.ops.nn.checks import BYTES, require_dtype, require_least_rank, require_rank, require_scalar
 from glassine.ops.nn.convolution import Conv, convolve, convolved_shape
 from glassine.ops.nn.quantization import QUANTIZED, is_per_tensor, quantized
 from glassine.ops.nn.spelling import along, cast, defines, plus, quotient, reshape, scalar, size, sizes, vector, widen
 from glassine.ops.nn.window import Ints, sliding_window
 from glassine.ops.shapes import Transpose
+from glassine.ops.spelling import ranked
 
 _EIGHT_BITS = tuple(dtype for dtype in QUANTIZED if dtype.bits == 8)
 
 _EXACT_IN_FLOAT = 2**24 // 255**2
 """How many products of two byte differences float32 is sure to add without rounding."""
+
+_MOST_SLICES = 256
+"""ConvInteger is spelled with one Slice for each tap, so a larger kernel stays whole."""
 
 
 def product_shape(a: TensorType, b: TensorType) -> Shape:
@@ -169,6 +174,7 @@ def _(x: np.ndarray, w: np.ndarray, x_zero_point: Any = None, w_zero_point: Any 
 
 
 @ConvInteger.decomposition
+@ranked
 def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int, **attributes: Any) -> Value | None:
     if not w.tensor.is_static:
         return None
@@ -182,7 +188,7 @@ def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int,
         )
         return Cast(Conv(x, w, group=group, **attributes), to=i32)
     window: Any = sliding_window(x.shape[2:], w.shape[2:], **attributes)
-    if not all(isinstance(margin, int) for margin in (*window.begins, *window.ends)):
+    if math.prod(window.kernel) > _MOST_SLICES or not all(isinstance(n, int) for n in window.begins + window.ends):
         return None
     to_last, to_first = (0, *range(2, x.rank), 1), (0, x.rank - 1, *range(1, x.rank - 1))
     patches = _patches(Transpose(x, perm=to_last), x_zero, window, group)

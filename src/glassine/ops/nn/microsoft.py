@@ -8,18 +8,20 @@ import numpy as np
 
 from glassine.dtypes import f32, i32, i64
 from glassine.errors import SchemaError
-from glassine.ir import Value, composite
+from glassine.ir import Value
 from glassine.ir.sizes import normalize_axis
 from glassine.ops.activations import Clip, Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid
 from glassine.ops.arithmetic import Equal
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
-from glassine.ops.nn.checks import FLOATS, first, require_choice, require_rank
+from glassine.ops.nn.checks import first, require_choice, require_rank
 from glassine.ops.nn.convolution import Conv
 from glassine.ops.nn.normalization import EPSILON, LayerNormalization, RMSNormalization
-from glassine.ops.nn.spelling import cast, constant, expand, plus, positions, size, sizes, times, widen
+from glassine.ops.nn.spelling import cast, constant, expand, layer, plus, size, sizes, times, widen
 from glassine.ops.nn.window import Ints
 from glassine.ops.reduce import ReduceMean, ReduceSum
 from glassine.ops.shapes import Transpose
+from glassine.ops.spelling import positions
 from glassine.ops.unary import Reciprocal, Sqrt, Tanh
 
 MICROSOFT = "com.microsoft"
@@ -38,32 +40,32 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
-@composite(name="Gelu", domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(name="Gelu", domain=MICROSOFT, dtypes={"x": FLOATS})
 def MicrosoftGelu(x: Value) -> Value:
     """The exact Gelu."""
     return Gelu(x)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def BiasGelu(x: Value, bias: Value) -> Value:
     """The exact Gelu of `x + bias`."""
     return cast(Gelu(plus(widen(x), bias)), x.dtype)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def FastGelu(x: Value, bias: Value | None = None) -> Value:
     """The tanh approximation of the Gelu of `x + bias`."""
     return cast(Gelu(plus(widen(x), bias), approximate="tanh"), x.dtype)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def QuickGelu(x: Value, *, alpha: float = 1.702) -> Value:
     """x * Sigmoid(alpha * x)."""
     y = widen(x)
     return cast(y * Sigmoid(times(y, alpha)), x.dtype)
 
 
-@composite(domain=MICROSOFT, dtypes={"a": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"a": FLOATS})
 def FusedMatMul(
     a: Value,
     b: Value,
@@ -85,7 +87,7 @@ def _arranged(x: Value, rows_first: int, transposed: int) -> Value:
     return Transpose(x, perm=(*batch, columns, rows) if transposed else (*batch, rows, columns))
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def FusedConv(
     x: Value,
     w: Value,
@@ -108,7 +110,7 @@ def FusedConv(
     return _ACTIVATIONS[activation](y, *map(float, activation_params))
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def SimplifiedLayerNormalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1, outputs: int = 1
 ) -> tuple[Value, ...]:
@@ -122,7 +124,7 @@ def _inverse_root_mean_square(x: Value, axis: int, epsilon: float) -> Value:
     return cast(Reciprocal(Sqrt(ReduceMean(x * x, axes) + float(epsilon))), f32)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def SkipLayerNormalization(
     x: Value,
     skip: Value,
@@ -138,13 +140,13 @@ def SkipLayerNormalization(
     y = cast(LayerNormalization(total, widen(gamma), beta and widen(beta), epsilon=epsilon), x.dtype)
     if outputs == 1:
         return (y,)
-    # Files list the statistics only to reach the sum. Computed apart from `y`, they are dropped when nothing reads them.
+    # Files list the statistics only to reach the sum. Computed apart from `y`, they are dropped if unread.
     center = ReduceMean(total, [-1])
     inverse = _inverse_root_mean_square(total - center, -1, epsilon)
     return first((y, cast(center, f32), inverse, cast(total, x.dtype)), outputs)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def SkipSimplifiedLayerNormalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _SKIP_EPSILON, outputs: int = 1
 ) -> tuple[Value, ...]:
@@ -157,7 +159,7 @@ def SkipSimplifiedLayerNormalization(
     return first((y, expand(constant(0, inverse), *sizes(inverse)), inverse, cast(total, x.dtype)), outputs)
 
 
-@composite(domain=MICROSOFT, dtypes={"words": FLOATS} | dict.fromkeys(("ids", "segment_ids", "mask"), (i32, i64)))
+@layer(domain=MICROSOFT, dtypes={"words": FLOATS} | dict.fromkeys(("ids", "segment_ids", "mask"), (i32, i64)))
 def EmbedLayerNormalization(
     ids: Value,
     segment_ids: Value | None = None,
@@ -177,7 +179,7 @@ def EmbedLayerNormalization(
     if words is None or places is None or gamma is None or (segment_ids is None) != (segments is None):
         raise SchemaError("it needs word and position embeddings and gamma, and segment ids only with their embedding")
     require_rank(ids, "input_ids", 2)
-    total = plus(widen(Gather(words, ids)), Gather(places, position_ids or positions(size(ids, 1), ids)))
+    total = plus(widen(Gather(words, ids)), Gather(places, position_ids or positions(ids, size(ids, 1))))
     total = plus(total, segments and Gather(segments, segment_ids))
     y = LayerNormalization(total, widen(gamma), beta and widen(beta), epsilon=epsilon)
     if mask is None:

@@ -7,14 +7,14 @@ from typing import Any
 from glassine import dims
 from glassine.dtypes import TensorType, i32, i64
 from glassine.errors import SchemaError, ShapeError
-from glassine.ir import Value, composite, fresh, op
+from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import broadcast_to, common_dtype, require_at_most
 from glassine.ops.arithmetic import And, Equal, Greater, GreaterOrEqual, Less, Max, Where
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn import attention, heads
 from glassine.ops.nn.checks import (
-    FLOATS,
     divide_evenly,
     first,
     known_elements,
@@ -32,8 +32,8 @@ from glassine.ops.nn.spelling import (
     constant,
     defines,
     expand,
+    layer,
     plus,
-    positions,
     quotient,
     reshape,
     section,
@@ -45,6 +45,7 @@ from glassine.ops.nn.spelling import (
 from glassine.ops.reduce import Softmax
 from glassine.ops.scatter import ScatterElements
 from glassine.ops.shapes import Transpose, Unsqueeze
+from glassine.ops.spelling import positions
 
 
 def _allowed(mask: Value, logits: Value) -> Value:
@@ -52,7 +53,7 @@ def _allowed(mask: Value, logits: Value) -> Value:
     require_rank(mask, "its mask", 1, 2, 3)
     if mask.rank > 1:
         return Unsqueeze(Greater(mask, 0), [1, 2] if mask.rank == 2 else [1])
-    mask, batch, keys = cast(mask, i64), size(logits, 0), positions(size(logits, 3), logits)
+    mask, batch, keys = cast(mask, i64), size(logits, 0), positions(logits, size(logits, 3))
     if mask.shape[0] == logits.shape[0]:
         return Less(keys, heads.by_batch(mask))
     ends, starts = (section(Pad(mask, vector(0, batch)), 0, batch * half, batch * (half + 1)) for half in (0, 1))
@@ -76,7 +77,7 @@ def _attend(
     return heads.merge_heads(cast(Softmax(logits, axis=-1) @ widen(v), q.dtype)), logits
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS, "mask": (i32,)})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS, "mask": (i32,)})
 def Attention(
     x: Value,
     weights: Value,
@@ -112,7 +113,7 @@ def Attention(
     return (y,) if outputs == 1 else first((y, Concat(Unsqueeze(k, [0]), Unsqueeze(v, [0]), axis=0)), outputs)
 
 
-@composite(domain=MICROSOFT, dtypes={"q": FLOATS, "mask": (i32,)})
+@layer(domain=MICROSOFT, dtypes={"q": FLOATS, "mask": (i32,)})
 def MultiHeadAttention(
     q: Value,
     k: Value | None = None,
@@ -154,7 +155,7 @@ def _unstacked(x: Value, count: int) -> list[Value]:
     return [reshape(Gather(x, index, axis=3), batch, length, head_count * width) for index in range(count)]
 
 
-@composite(domain=MICROSOFT, dtypes={"x": FLOATS, "position_ids": (i64,)})
+@layer(domain=MICROSOFT, dtypes={"x": FLOATS, "position_ids": (i64,)})
 def RotaryEmbedding(
     x: Value,
     position_ids: Value,
@@ -171,7 +172,7 @@ def RotaryEmbedding(
     refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     require_rank(x, "its input", 3, 4)
     if position_ids.rank < 2:
-        position_ids = Unsqueeze(positions(size(x, -2), x) + reshape(position_ids), [0])
+        position_ids = Unsqueeze(positions(x, size(x, -2)) + reshape(position_ids), [0])
     attributes = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
     if x.rank == 4 or num_heads:
         return attention.RotaryEmbedding(x, cos, sin, position_ids, num_heads=num_heads, **attributes)
@@ -220,9 +221,9 @@ def GroupQueryAttention(
 ) -> tuple[TensorType, ...]:
     """A decoder's attention over a cache. The optional outputs are the cached keys and values, and the scores.
 
-    `last` is the position of each text's last token and `total` the length of the longest. The new tokens end at `last`,
-    unless they are as many as `total`: then they start at 0. The cache keeps its size if it has room, else grows to
-    `total`. Without `k` and `v`, `q` holds all three.
+    `last` is the position of each text's last token and `total` the length of the longest. The new tokens end at
+    `last`, unless they are as many as `total`: then they start at 0. The cache keeps its size if it has room, else
+    grows to `total`. Without `k` and `v`, `q` holds all three.
     """
     quantized = k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"}
     refuse(**{"a quantised cache": quantized}, sliding_window_cache=sliding_window_cache, query_seqlens=query_seqlens)
@@ -249,7 +250,7 @@ def GroupQueryAttention(
         require_at_most(2 * cos.shape[1], width, "its caches rotate {} features, but its heads have {}")
     if position_ids is not None:
         broadcast_to(position_ids.shape, (batch, length), "position_ids")
-    room = 0
+    room: dims.Dim = 0
     if past_key is not None:
         require_rank(past_key, "past_key", 4)
         room = past_key.shape[2]
@@ -286,7 +287,7 @@ def _(*inputs: Any, num_heads: int, kv_num_heads: int, outputs: int, **attribute
     batch, _, length, _ = sizes(q)
     total, counts = reshape(cast(total, i64), 1), reshape(cast(last, i64), batch, 1, 1, 1) + 1
     offset = Where(Equal(total, length), 0, counts - length)
-    places = Unsqueeze(positions(length, q), [1]) + offset
+    places = Unsqueeze(positions(q, length), [1]) + offset
     if attributes["do_rotary"]:
         ids = position_ids or reshape(places, batch, length)
         cos, sin = (Unsqueeze(widen(Gather(table, ids)), [1]) for table in (cos, sin))
@@ -295,7 +296,7 @@ def _(*inputs: Any, num_heads: int, kv_num_heads: int, outputs: int, **attribute
     caches = _stored(past_key, k, places, total), _stored(past_value, v, places, total)
     k, v = (widen(section(cache, 2, 0, total)) for cache in caches)
     logits = heads.capped(heads.scores(widen(q), k, attributes["scale"] or None), attributes["softcap"])
-    allowed = Less(positions(size(logits, 3), q), counts)
+    allowed = Less(positions(q, size(logits, 3)), counts)
     behind, ahead = max(attributes["local_window_size"] - 1, -1), 0 if attributes["causal"] else -1
     if max(behind, ahead) >= 0:
         allowed = And(allowed, heads.band(logits, offset, behind, ahead))
@@ -313,5 +314,5 @@ def _(*inputs: Any, num_heads: int, kv_num_heads: int, outputs: int, **attribute
 def _stored(past: Value | None, new: Value, places: Value, total: Value) -> Value:
     """Return the cache `past`, grown to hold `total` tokens, with the `new` ones written at `places`."""
     past = past or section(new, 2, 0, 0)
-    grown = Pad(past, vector(0, Max(total - size(past, 2), 0)), None, [2])
+    grown = Pad(past, vector(0, Max(total, size(past, 2)) - size(past, 2)), None, [2])
     return ScatterElements(grown, expand(places, *sizes(new)), new, axis=2)

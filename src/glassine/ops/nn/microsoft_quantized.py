@@ -10,16 +10,16 @@ import numpy as np
 from glassine import dims
 from glassine.dtypes import TensorType, f32, i32, i64, u8
 from glassine.errors import SchemaError
-from glassine.ir import Op, Value, composite, op
+from glassine.ir import Op, Value, op
 from glassine.ir.sizes import common_dtype, normalize_axis, require_at_most, require_equal
 from glassine.ops.activations import LeakyRelu, Sigmoid
 from glassine.ops.arithmetic import Add, And, GreaterOrEqual, Less, Mul, Where
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat
 from glassine.ops.nn import quantization
 from glassine.ops.nn.checks import (
     BYTES,
-    FLOATS,
     refuse,
     require_choice,
     require_count,
@@ -36,8 +36,8 @@ from glassine.ops.nn.spelling import (
     cast,
     constant,
     defines,
+    layer,
     plus,
-    positions,
     reshape,
     scalar,
     section,
@@ -49,15 +49,16 @@ from glassine.ops.nn.spelling import (
 from glassine.ops.nn.window import Ints
 from glassine.ops.reduce import Softmax
 from glassine.ops.shapes import Flatten, Transpose, Unsqueeze
+from glassine.ops.spelling import positions
 
 
-@composite(domain=MICROSOFT)
+@layer(domain=MICROSOFT)
 def QuantizeLinear(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
     """The standard operator, which older files take from this domain for its wider choice of types."""
     return quantization.QuantizeLinear(x, scale, zero_point, axis=axis)
 
 
-@composite(domain=MICROSOFT)
+@layer(domain=MICROSOFT)
 def DequantizeLinear(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
     """The standard operator, which older files take from this domain for its wider choice of types."""
     return quantization.DequantizeLinear(x, scale, zero_point, axis=axis)
@@ -85,19 +86,19 @@ def _binary(function: Op) -> Op:
         """Elementwise arithmetic on quantised tensors."""
         return _as_real(function, y_scale, y_zero, a, a_scale, a_zero, b, b_scale, b_zero)
 
-    return composite(name=f"QLinear{function.name}", domain=MICROSOFT, dtypes={"a": BYTES, "b": BYTES})(body)
+    return layer(name=f"QLinear{function.name}", domain=MICROSOFT, dtypes={"a": BYTES, "b": BYTES})(body)
 
 
 QLinearAdd, QLinearMul = _binary(Add), _binary(Mul)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearSigmoid(x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None) -> Value:
     """Sigmoid on a quantised tensor."""
     return _as_real(Sigmoid, y_scale, y_zero, x, x_scale, x_zero)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearLeakyRelu(
     x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, alpha: float = 0.01
 ) -> Value:
@@ -105,7 +106,7 @@ def QLinearLeakyRelu(
     return _as_real(lambda real: LeakyRelu(real, alpha=alpha), y_scale, y_zero, x, x_scale, x_zero)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearSoftmax(
     x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, opset: int, axis: int = -1
 ) -> Value:
@@ -119,7 +120,7 @@ def QLinearSoftmax(
     return _as_real(softmax, y_scale, y_zero, x, x_scale, x_zero)
 
 
-@composite(domain=MICROSOFT)
+@layer(domain=MICROSOFT)
 def QLinearConcat(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
     """Concat on quantised tensors, each followed by its scale and its zero point."""
     return _as_real(lambda *reals: Concat(*reals, axis=axis), y_scale, y_zero, *operands)
@@ -135,7 +136,7 @@ def _pool(pool: Op, channels_last: int, **attributes: Any) -> Callable[[Value], 
     return pooled
 
 
-@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearGlobalAveragePool(
     x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
 ) -> Value:
@@ -143,7 +144,7 @@ def QLinearGlobalAveragePool(
     return _as_real(_pool(GlobalAveragePool, channels_last), y_scale, y_zero, x, x_scale, x_zero)
 
 
-@composite(domain=MICROSOFT, dtypes={"x": BYTES})
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearAveragePool(
     x: Value,
     x_scale: Value,
@@ -165,7 +166,7 @@ def QLinearAveragePool(
     return _as_real(pool, y_scale, y_zero, x, x_scale, x_zero)
 
 
-@composite(domain=MICROSOFT, dtypes={"bias": (i32,), "y_zero": BYTES})
+@layer(domain=MICROSOFT, dtypes={"bias": (i32,), "y_zero": BYTES})
 def QGemm(
     a: Value,
     a_scale: Value,
@@ -192,7 +193,7 @@ def QGemm(
     return quantized(total * (factor / scalar(y_scale)), y_zero and scalar(y_zero), (y_zero or a).dtype)
 
 
-@composite(domain=MICROSOFT, dtypes={"a_scale": FLOATS, "b_scale": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"a_scale": FLOATS, "b_scale": FLOATS})
 def MatMulIntegerToFloat(
     a: Value, b: Value, a_scale: Value, b_scale: Value, a_zero: Any = None, b_zero: Any = None, bias: Any = None
 ) -> Value:
@@ -201,7 +202,7 @@ def MatMulIntegerToFloat(
     return cast(plus(widen(MatMulInteger(a, b, a_zero, b_zero)) * factor, bias), a_scale.dtype)
 
 
-@composite(domain=MICROSOFT)
+@layer(domain=MICROSOFT)
 def DynamicQuantizeMatMul(a: Value, b: Value, b_scale: Value, b_zero: Any = None, bias: Any = None) -> Value:
     """DynamicQuantizeLinear of `a`, then MatMulIntegerToFloat."""
     a, a_scale, a_zero = DynamicQuantizeLinear(a)
@@ -264,7 +265,7 @@ def _(
 ) -> Value:
     rows, depth, block, bits = (attributes[name] for name in ("N", "K", "block_size", "bits"))
     blocks, x = dims.ceildiv(depth, block), widen(a)
-    owners = np.arange(depth) // block if indices is None else section(indices, 0, 0, depth)
+    owners = positions(a, depth) / block if indices is None else section(indices, 0, 0, depth)
     weights = section(_unpacked(reshape(b, rows, blocks * block * bits // 8), bits), 1, 0, depth)
     if zeros is None:
         zeros = float(1 << bits - 1)
@@ -275,7 +276,7 @@ def _(
     return cast(plus(x @ Transpose(weights, perm=(1, 0)), bias), a.dtype)
 
 
-@composite(domain=MICROSOFT, dtypes={"data": quantization.QUANTIZED, "indices": (i32, i64), "scales": FLOATS})
+@layer(domain=MICROSOFT, dtypes={"data": quantization.QUANTIZED, "indices": (i32, i64), "scales": FLOATS})
 def GatherBlockQuantized(
     data: Value,
     indices: Value,
@@ -313,7 +314,7 @@ def GatherBlockQuantized(
             return picked(parameter, picks / block)
         axis = quantize_axis + (indices.rank - 1) * (quantize_axis > gather_axis)
         shared = parameter.shape[gather_axis] == 1
-        return Gather(picked(parameter, picks * 0 if shared else picks), positions(size(y, axis), y) / block, axis=axis)
+        return Gather(picked(parameter, picks * 0 if shared else picks), positions(y, size(y, axis)) / block, axis=axis)
 
     if zero_points is not None:
         shift = spread(zero_points)

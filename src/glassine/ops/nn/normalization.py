@@ -9,12 +9,12 @@ import numpy as np
 
 from glassine.dtypes import DType, TensorType
 from glassine.errors import SchemaError
-from glassine.ir import Value, composite, op
+from glassine.ir import Value, op
 from glassine.ir.sizes import broadcast_to, common_dtype, normalize_axes, normalize_axis
 from glassine.ops.arithmetic import Equal, Where
+from glassine.ops.common import FLOATS
 from glassine.ops.nn.arrays import mean, per_channel, wide
 from glassine.ops.nn.checks import (
-    FLOATS,
     divide_evenly,
     first,
     require_choice,
@@ -24,8 +24,9 @@ from glassine.ops.nn.checks import (
     require_shape,
 )
 from glassine.ops.nn.pooling import AveragePool
-from glassine.ops.nn.spelling import along, cast, constant, quotient, reshape, sizes, widen
+from glassine.ops.nn.spelling import along, cast, constant, layer, quotient, reshape, sizes, widen
 from glassine.ops.reduce import ReduceMean, ReduceSum
+from glassine.ops.spelling import ranked
 from glassine.ops.unary import Abs, Reciprocal, Sqrt
 
 EPSILON = float(np.float32(1e-5))
@@ -79,6 +80,7 @@ def _(x: np.ndarray, *vectors: np.ndarray, epsilon: float, momentum: float, trai
 
 
 @BatchNormalization.decomposition
+@ranked
 def _(x: Value, *vectors: Value, epsilon: float, momentum: float, training_mode: int, outputs: int) -> Any:
     y, channel = widen(x), min(1, x.rank - 1)
     scale, bias, center, variance = (cast(vector, y.dtype) for vector in vectors)
@@ -129,6 +131,7 @@ def _(x: np.ndarray, scale: np.ndarray, bias: Any = None, *, axis: int, epsilon:
 
 
 @LayerNormalization.decomposition
+@ranked
 def _(x: Value, scale: Value, bias: Any = None, *, axis: int, epsilon: float, stash_type: int, outputs: int) -> Any:
     axes, y = list(_trailing(axis, x.rank)), widen(x)
     center = ReduceMean(y, axes)
@@ -159,6 +162,7 @@ def _(x: np.ndarray, scale: np.ndarray, *, axis: int, epsilon: float, stash_type
 
 
 @RMSNormalization.decomposition
+@ranked
 def _(x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
     y = widen(x)
     y = y / Sqrt(ReduceMean(y * y, list(_trailing(axis, x.rank))) + float(epsilon))
@@ -198,6 +202,7 @@ def _(x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, epsilon: float) -> 
 
 
 @InstanceNormalization.decomposition
+@ranked
 def _(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     return _affine(_standardized(widen(x), epsilon), scale, bias)
 
@@ -228,13 +233,14 @@ def _(x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, num_groups: int, ep
 
 
 @GroupNormalization.decomposition
+@ranked
 def _(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: int) -> Value:
     batch, channels, *rest = sizes(x)
     groups = reshape(widen(x), batch, num_groups, quotient(channels, num_groups), *rest)
     return _affine(reshape(_standardized(groups, epsilon), batch, channels, *rest), scale, bias)
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def MeanVarianceNormalization(x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     """Subtract the mean over `axes` and divide by the standard deviation, to which `epsilon` is added."""
     over, y = list(normalize_axes(axes, x.rank)), widen(x)
@@ -242,7 +248,7 @@ def MeanVarianceNormalization(x: Value, *, axes: tuple[int, ...] = (0, 2, 3), ep
     return cast(y / (Sqrt(ReduceMean(y * y, over)) + float(epsilon)), x.dtype)
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def LpNormalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     """Divide by the 1-norm or the 2-norm along `axis`. A vector of zeros stays as it is."""
     require_choice(p, "p", (1, 2))
@@ -251,7 +257,7 @@ def LpNormalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     return cast(Where(Equal(norm, 0.0), 0.0, y / norm), x.dtype)
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def LRN(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     """Damp each element by the mean square of its `size` neighbours across channels."""
     require_least_rank(x, "its input", 2)

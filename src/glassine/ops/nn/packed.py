@@ -11,7 +11,8 @@ import numpy as np
 from glassine.dtypes import DType, TensorType, f32, u8
 from glassine.errors import ShapeError, UnsupportedError
 from glassine.ir import op
-from glassine.ops.nn.checks import FLOATS, require_choice, require_count, require_shape
+from glassine.ops.common import FLOATS
+from glassine.ops.nn.checks import require_choice, require_count, require_shape
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 _TWICE_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])

@@ -11,12 +11,12 @@ import numpy as np
 from glassine import dims
 from glassine.dtypes import TensorType, i64
 from glassine.errors import ShapeError
-from glassine.ir import Value, composite, fresh, op
+from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import common_dtype, require_equal
+from glassine.ops.common import FLOATS
 from glassine.ops.movement import Expand
 from glassine.ops.nn.arrays import per_channel, wide
 from glassine.ops.nn.checks import (
-    FLOATS,
     divide_evenly,
     listed_sizes,
     per_axis,
@@ -26,13 +26,13 @@ from glassine.ops.nn.checks import (
     require_shape,
 )
 from glassine.ops.nn.convolution import convolved_shape, weigh_columns
-from glassine.ops.nn.spelling import constant, reshape, sizes, vector
+from glassine.ops.nn.spelling import constant, layer, reshape, sizes, vector
 from glassine.ops.nn.window import Ints, checked_output, sliding_window, spread
 from glassine.ops.scatter import ScatterElements
 from glassine.ops.shapes import Reshape
 
 
-@composite(dtypes={"x": FLOATS, "indices": (i64,), "output_shape": (i64,)})
+@layer(dtypes={"x": FLOATS, "indices": (i64,), "output_shape": (i64,)})
 def MaxUnpool(
     x: Value,
     indices: Value,

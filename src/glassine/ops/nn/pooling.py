@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from glassine.dtypes import TensorType, i64
-from glassine.ir import Value, composite, op
+from glassine.ir import Value, op
+from glassine.ops.common import FLOATS
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import BYTES, FLOATS, first, require_choice, require_count, require_least_rank
-from glassine.ops.nn.spelling import cast, widen
+from glassine.ops.nn.checks import BYTES, first, require_choice, require_count, require_least_rank
+from glassine.ops.nn.spelling import cast, layer, widen
 from glassine.ops.nn.window import Ints, checked_output, sliding_window, taps
 from glassine.ops.reduce import ReduceMax, ReduceMean, ReduceSum
+from glassine.ops.spelling import ranked
 from glassine.ops.unary import Abs, Sqrt
 
 
@@ -117,6 +119,7 @@ def _(x: np.ndarray, *, p: int, **attributes: Any) -> np.ndarray:
 
 
 @LpPool.decomposition
+@ranked
 def _(x: Value, *, p: int, **attributes: Any) -> Value | None:
     if attributes["ceil_mode"]:  # windows then differ in how many taps AveragePool counts
         return None
@@ -124,19 +127,19 @@ def _(x: Value, *, p: int, **attributes: Any) -> Value | None:
     return cast(_root(average * float(math.prod(attributes["kernel_shape"])), p), x.dtype)
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def GlobalAveragePool(x: Value) -> Value:
     """Average each channel of each image."""
     return ReduceMean(x, _spatial_axes(x))
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def GlobalMaxPool(x: Value) -> Value:
     """Take the greatest element of each channel of each image."""
     return ReduceMax(x, _spatial_axes(x))
 
 
-@composite(dtypes={"x": FLOATS})
+@layer(dtypes={"x": FLOATS})
 def GlobalLpPool(x: Value, *, p: int = 2) -> Value:
     """Take the p-norm of each channel of each image."""
     return cast(_root(ReduceSum(Abs(widen(x)) ** float(require_count(p, "p")), _spatial_axes(x)), p), x.dtype)

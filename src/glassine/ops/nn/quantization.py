@@ -7,14 +7,14 @@ from typing import Any
 from glassine import dims, dtypes
 from glassine.dtypes import DType, TensorType, f8e8m0, f32, i32, u8
 from glassine.errors import SchemaError
-from glassine.ir import Value, composite, op
+from glassine.ir import Value, op
 from glassine.ir.sizes import broadcast_to, normalize_axis
 from glassine.ops.activations import Clip
 from glassine.ops.arithmetic import Equal, Max, Min, Where
 from glassine.ops.cast import Cast
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
 from glassine.ops.nn.checks import (
-    FLOATS,
     require_choice,
     require_count,
     require_dtype,
@@ -22,8 +22,9 @@ from glassine.ops.nn.checks import (
     require_scalar,
     require_shape,
 )
-from glassine.ops.nn.spelling import along, cast, defines, plus, positions, scalar, size, widen
+from glassine.ops.nn.spelling import along, cast, defines, layer, plus, scalar, size, widen
 from glassine.ops.reduce import ReduceMax, ReduceMin
+from glassine.ops.spelling import positions
 from glassine.ops.unary import Round
 
 QUANTIZED = (
@@ -67,7 +68,7 @@ def _over(x: Value, parameter: Value, axis: int, block: int) -> Value:
     if is_per_tensor(parameter) or not -x.rank <= axis < x.rank:
         return scalar(parameter)
     if block:
-        return Gather(parameter, positions(size(x, axis), x) / block, axis=axis)
+        return Gather(parameter, positions(x, size(x, axis)) / block, axis=axis)
     return along(parameter, axis, x.rank)
 
 
@@ -131,7 +132,7 @@ def _(x: Value, scale: Value, zero_point: Any = None, *, axis: int, block_size: 
     return cast(y * factor, output_dtype or scale.dtype)
 
 
-@composite(dtypes={"x": (f32,)})
+@layer(dtypes={"x": (f32,)})
 def DynamicQuantizeLinear(x: Value) -> tuple[Value, Value, Value]:
     """Quantise to uint8 over the range of `x`, widened to hold zero. Gives the tensor, its scale and its zero point."""
     low, high = Min(ReduceMin(x, keepdims=0), 0.0), Max(ReduceMax(x, keepdims=0), 0.0)

@@ -13,9 +13,9 @@ from glassine.dtypes import TensorType, i32
 from glassine.errors import RunError, SchemaError
 from glassine.ir import op
 from glassine.ir.sizes import common_dtype
+from glassine.ops.common import FLOATS
 from glassine.ops.nn.arrays import sigmoid, wide
 from glassine.ops.nn.checks import (
-    FLOATS,
     first,
     require_choice,
     require_count,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from glassine.dtypes import DType, TensorType, f32, i64
 from glassine.errors import SchemaError, ShapeError
 from glassine.ir import fresh, op
 from glassine.ir.sizes import normalize_axes, require_equal
+from glassine.ops.common import FLOATS
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import FLOATS, listed_sizes, require_choice, require_numbers, require_shape
+from glassine.ops.nn.checks import listed_sizes, require_choice, require_numbers, require_shape
 
 _TRANSFORMATIONS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
@@ -76,7 +78,9 @@ def resize_samples(
     scale = scale or Fraction(output, size)
     slope, start = source_line(coordinate_transformation_mode, size, output, scale, roi)
     denominator = math.lcm(slope.denominator, start.denominator)
-    numerators = np.arange(output, dtype=object) * int(slope * denominator) + int(start * denominator)
+    rise, base = int(slope * denominator), int(start * denominator)
+    fits = abs(rise) * output + abs(base) + denominator < 2**60
+    numerators = np.arange(output, dtype=np.int64 if fits else object) * rise + base
     outside = np.zeros(output, bool)
     if coordinate_transformation_mode == "tf_crop_and_resize":
         # The region's ends are rounded numbers, so one that is meant to meet the border may miss it by a hair.
@@ -85,7 +89,7 @@ def resize_samples(
     if mode == "nearest":
         nearest = _NEAREST[nearest_mode](numerators, denominator).astype(np.int64)
         return Samples(np.clip(nearest, 0, size - 1)[:, None], np.ones((output, 1)), outside)
-    squeeze = float(min(scale, 1)) if antialias else 1.0
+    squeeze = min(float(scale), 1.0) if antialias else 1.0
     reach = math.ceil((1 if mode == "linear" else 2) / squeeze)
     offsets = np.arange(1 - reach, reach + 1)
     indices = (numerators // denominator).astype(np.int64)[:, None] + offsets
@@ -206,7 +210,8 @@ def _(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **a
 
 def _interpolate(x: np.ndarray, axis: int, samples: Samples) -> np.ndarray:
     weights = samples.weights.T.astype(x.dtype).reshape(samples.weights.shape[::-1] + (1,) * (x.ndim - axis - 1))
-    return sum(x.take(indices, axis) * weight for indices, weight in zip(samples.indices.T, weights))
+    terms = (x.take(indices, axis) * weight for indices, weight in zip(samples.indices.T, weights))
+    return functools.reduce(np.add, terms)
 
 
 def _cubic(t: np.ndarray, a: float) -> np.ndarray:

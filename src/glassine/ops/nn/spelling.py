@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from glassine.dtypes import DType, TensorType, f32, f64
-from glassine.ir import Constant, Graph, Op, Value, building, run_region
+from glassine.ir import Constant, Graph, Op, Value, building, composite, run_region
 from glassine.ops.cast import Cast
-from glassine.ops.generate import Range
-from glassine.ops.movement import Concat, Expand, Slice
-from glassine.ops.shapes import Reshape, Shape, Squeeze, Unsqueeze
+from glassine.ops.movement import Expand, Slice
+from glassine.ops.shapes import Reshape, Shape, Unsqueeze
+from glassine.ops.spelling import Extent, as_shape, ranked
 
-Size: TypeAlias = Any
-"""A size inside a decomposition: an `int`, or a one-element int64 vector if it is symbolic. Both have `+ - *`."""
+
+def layer(**fields: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Register a `composite` operator that stays whole while the rank of an input is unknown."""
+
+    def register(body: Callable[..., Any]) -> Op:
+        defined = composite(**fields)(body)
+        defined.decomposition(ranked(body))
+        return defined
+
+    return register
 
 
 def defines(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a decomposition that is also the reference of `op`: `composite`, for an operator with its own rule."""
+    """Register a decomposition that is also the reference of `op`: `layer`, for an operator with its own rule."""
 
     def register(body: Callable[..., Any]) -> Callable[..., Any]:
         @op.reference
@@ -32,7 +40,7 @@ def defines(op: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
                 graph.set_output(str(index), value)
             return tuple(run_region(graph, [x for x in arrays if x is not None]))
 
-        return op.decomposition(body)
+        return op.decomposition(ranked(body))
 
     return register
 
@@ -54,50 +62,40 @@ def widen(x: Value) -> Value:
     return x if x.dtype is f64 else cast(x, f32)
 
 
-def size(x: Value, axis: int) -> Size:
+def size(x: Value, axis: int) -> Extent:
     """Return the size of one axis of `x`."""
     axis %= x.rank
     return x.shape[axis] if isinstance(x.shape[axis], int) else Shape(x, start=axis, end=axis + 1)
 
 
-def sizes(x: Value) -> list[Size]:
+def sizes(x: Value) -> list[Extent]:
     """Return the size of every axis of `x`."""
     return [size(x, axis) for axis in range(x.rank)]
 
 
-def quotient(a: Size, b: Size) -> Size:
+def quotient(a: Extent, b: Extent) -> Extent:
     """Return `a // b` for sizes that are not negative."""
     return a / b if isinstance(a, Value) or isinstance(b, Value) else a // b
 
 
-def vector(*parts: Size) -> Any:
+def vector(*parts: Extent) -> Any:
     """Return sizes as the int64 vector that operators take."""
-    if not any(isinstance(part, Value) for part in parts):
-        return np.array(parts, np.int64)
-    pieces = [part if isinstance(part, Value) else np.array([part], np.int64) for part in parts]
-    return Concat(*pieces, axis=0) if len(pieces) > 1 else pieces[0]
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], Value) else as_shape(parts)
 
 
-def reshape(x: Value, *shape: Size) -> Value:
+def reshape(x: Value, *shape: Extent) -> Value:
     """Return `x` with the given sizes."""
     return Reshape(x, vector(*shape), allowzero=1)
 
 
-def expand(x: Value, *shape: Size) -> Value:
+def expand(x: Value, *shape: Extent) -> Value:
     """Return `x` broadcast to the given sizes."""
     return Expand(x, vector(*shape))
 
 
-def section(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
+def section(x: Value, axis: int, start: Extent, stop: Extent, step: int = 1) -> Value:
     """Return `x[start:stop:step]` along `axis`."""
     return Slice(x, vector(start), vector(stop), vector(axis), vector(step))
-
-
-def positions(count: Size, beside: Value) -> Value:
-    """Return 0, 1, ... up to `count` as an int64 vector in the graph of `beside`."""
-    assert beside.graph is not None
-    with building(beside.graph):
-        return Range(np.int64(0), Squeeze(count, [0]) if isinstance(count, Value) else np.int64(count), np.int64(1))
 
 
 def along(values: Value, axis: int, rank: int) -> Value:

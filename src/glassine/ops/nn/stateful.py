@@ -13,11 +13,11 @@ from glassine.errors import SchemaError
 from glassine.ir import Value, op
 from glassine.ir.sizes import common_dtype, require_at_most, require_equal
 from glassine.ops.activations import Sigmoid
+from glassine.ops.common import FLOATS
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn.arrays import wide
 from glassine.ops.nn.checks import (
-    FLOATS,
     divide_evenly,
     first,
     require_choice,
@@ -26,9 +26,10 @@ from glassine.ops.nn.checks import (
     require_shape,
 )
 from glassine.ops.nn.convolution import Conv
-from glassine.ops.nn.spelling import along, cast, defines, plus, positions, section, size, vector, widen
+from glassine.ops.nn.spelling import along, cast, defines, plus, section, size, vector, widen
 from glassine.ops.reduce import ReduceSum
 from glassine.ops.shapes import Unsqueeze
+from glassine.ops.spelling import positions
 
 
 @op(dtypes={"x": FLOATS})
@@ -61,7 +62,7 @@ def _(x: Value, w: Value, bias: Any = None, past: Any = None, *, activation: str
     if isinstance(channels, int) and channels:
         y = Conv(widen(joined), widen(w), bias and widen(bias), group=channels, dilations=(dilation,))
     else:  # Conv needs the number of groups as an attribute
-        windows = Unsqueeze(positions(length, x), [1]) + positions(size(w, 2), x) * dilation
+        windows = Unsqueeze(positions(x, length), [1]) + positions(x, size(w, 2)) * dilation
         y = ReduceSum(Gather(widen(joined), windows, axis=2) * widen(w), [3], keepdims=0)
         y = plus(y, bias and along(bias, 1, 3))
     return cast(y if activation == "none" else y * Sigmoid(y), x.dtype), section(joined, 2, length, length + history)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim, Shape
-from glassine.errors import SchemaError
+from glassine.errors import SchemaError, UnsupportedError
 from glassine.ir.sizes import require_at_most
 from glassine.ops.nn.checks import per_axis, require_choice, require_count
 
@@ -128,7 +129,8 @@ def spread(columns: np.ndarray, window: Window, counts: tuple[int, ...], sizes: 
     total = np.zeros(columns.shape[:2] + padded, columns.dtype)
     for tap, where in enumerate(_slices(window, counts)):
         total[where] += columns[:, :, tap]
-    return total[(..., *(slice(begin, begin + size) for size, (begin, _) in zip(sizes, margins)))]
+    inside: list[Any] = [slice(begin, begin + size) for size, (begin, _) in zip(sizes, margins)]
+    return total[(..., *inside)]
 
 
 def _geometry(
@@ -159,8 +161,14 @@ def _halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
 
 def _margins(window: Any, shape: tuple[int, ...], counts: Any) -> list[tuple[int, int]]:
     """Return the padding that lets `counts` windows fit on each of the last axes of `shape`."""
-    axes = zip(shape[-len(counts) :], counts, window.strides, window.extents, window.begins)
-    return [(begin, max((count - 1) * step + extent - begin - size, 0)) for size, count, step, extent, begin in axes]
+    sizes = shape[-len(counts) :]
+    axes = zip(sizes, counts, window.strides, window.extents, window.begins)
+    margins = [(begin, max((count - 1) * step + extent - begin - n, 0)) for n, count, step, extent, begin in axes]
+    padded = math.prod(n + sum(margin) for n, margin in zip(sizes, margins))
+    # Attributes cost a file nothing, and must not buy unbounded work for a small input and a small output.
+    if max(padded, math.prod(window.kernel)) > 2**20 + 256 * (math.prod(sizes) + math.prod(counts)):
+        raise UnsupportedError(f"its kernel or its padding is out of all proportion to an image of {list(sizes)}")
+    return margins
 
 
 def _slices(window: Any, counts: Any) -> Iterator[tuple[Any, ...]]:
