@@ -14,7 +14,7 @@ from onnx.backend.test.case import node as suite
 FAMILIES = sorted(
     module.name.removeprefix(f"{suite.__name__}.")
     for module in pkgutil.walk_packages(suite.__path__, f"{suite.__name__}.")
-    if not module.ispkg
+    if not module.ispkg and "._" not in module.name
 )
 
 

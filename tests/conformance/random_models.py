@@ -37,7 +37,7 @@ def generate(seed):
 
 
 def distance(a, b):
-    """Return how far apart each pair of elements is: zero for equal infinities and two NaNs, else infinite for those."""
+    """Return how far apart each pair of elements is. An infinity or a NaN is infinitely far from all but itself."""
     if a.dtype.kind != "f":
         return np.where(a == b, 0, np.inf)
     with np.errstate(all="ignore"):

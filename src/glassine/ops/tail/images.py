@@ -115,4 +115,4 @@ def _(x: np.ndarray, grid: np.ndarray, *, align_corners: int, mode: str, padding
         return np.moveaxis(source[images, *(taps[0][0] for taps in axes)], -1, 1)
     corners = (zip(*corner) for corner in itertools.product(*axes))
     y = sum(source[images, *pixels] * np.expand_dims(math.prod(weights), -1) for pixels, weights in corners)
-    return np.moveaxis(y, -1, 1)
+    return np.moveaxis(np.asarray(y), -1, 1)
