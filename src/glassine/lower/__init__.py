@@ -9,7 +9,17 @@ from typing import Any
 from glassine.ir import Graph, clone
 from glassine.jit.compiler import Code
 from glassine.jit.launch import Launch
-from glassine.lower import attention, convolution, products, transposed, views  # noqa: F401 (they register lowerings)
+from glassine.lower import (  # noqa: F401 (they register lowerings)
+    attention,
+    convolution,
+    indexing,
+    movement,
+    pooling,
+    products,
+    reduce,
+    transposed,
+    views,
+)
 from glassine.lower.builder import Shared
 from glassine.lower.prepare import fold_defaults, prepare
 from glassine.lower.schedule import schedule

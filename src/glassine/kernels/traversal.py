@@ -1,0 +1,122 @@
+"""Ways to walk tensors of any strides, which several kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from glassine import dims
+from glassine.dims import Dim, Shape
+from glassine.jit import Lanes, Number, Tensor, accumulator, at_most, branch, lanes, loop, number, parallel, target
+from glassine.jit.numbers import Index
+from glassine.jit.tensor import coalesce
+from glassine.kernels.elementwise import memory_order
+
+Position: TypeAlias = tuple[Any, ...]
+
+_SPAN = 2048
+"""Long rows are cut into pieces of this many elements, for threads to share."""
+
+_RUN = 512
+"""A fold starts afresh after this many terms, so that a float sum does not grow too large to notice the next."""
+
+
+def spans(shape: Shape, cycles: int) -> Iterator[tuple[Position, Any, Any]]:
+    """The `parallel` loop over pieces of the rows of `shape`: each piece's row, start and length."""
+    *outer, width = shape
+    whole = dims.is_at_most(width, 2 * _SPAN)
+    cost = 8 + dims.minimum(width, _SPAN) * cycles // target().lanes
+    for *row, _, piece in parallel(*outer, 1, dims.ceildiv(width, 2 * _SPAN if whole else _SPAN), cost=cost):
+        yield tuple(row), piece * _SPAN, width if whole else at_most(width - piece * _SPAN, _SPAN)
+
+
+def nested(extents: Sequence[Index]) -> Iterator[Position]:
+    """One native loop inside another, for each extent."""
+    if not extents:
+        yield ()
+        return
+    for index in loop(extents[0]):
+        for rest in nested(extents[1:]):
+            yield index, *rest
+
+
+def wide(count: Dim, vectors: int = 4) -> int:
+    """Return a width of several registers, whose operations overlap, but no more than `count` elements need."""
+    return min(vectors * target().lanes, 1 << max(dims.bounds(count)[1] - 1, 0).bit_length())
+
+
+@dataclass(frozen=True)
+class Fibres:
+    """A walk over tensors of shape `(*kept, *length)`. A fibre is all the elements at one kept position.
+
+    A vector holds either neighbours along one fibre or, `across`, one element of each of several fibres. Kernels
+    are written once for both.
+    """
+
+    kept: Shape
+    length: tuple[Any, ...]
+    across: bool
+    width: int
+    """The number of elements in a vector."""
+
+    @staticmethod
+    def arrange(tensors: Sequence[Tensor], axes: Sequence[int]) -> tuple[Fibres, list[Tensor]]:
+        """Return the walk along `axes` that suits the memory of the first of `tensors`, and their views for it."""
+        order = memory_order(tensors[0])
+        kept, along = [a for a in order if a not in axes], [a for a in order if a in axes]
+        views = coalesce([x.transposed(*along, *kept) for x in tensors], keep=len(kept))
+        depth = views[0].rank - len(kept)
+        views = coalesce([x.transposed(*range(depth, x.rank), *range(depth)) for x in views], keep=depth)
+        x = views[0]
+        across = _remoteness(x, -depth - 1) < _remoteness(x, -1)
+        return Fibres(x.shape[:-depth], x.shape[-depth:], across, wide(x.shape[-depth - 1 if across else -1])), views
+
+    @property
+    def tasks(self) -> Shape:
+        """The extents of the `parallel` loop."""
+        return (*self.kept[:-1], dims.ceildiv(self.kept[-1], self.width)) if self.across else self.kept
+
+    def each(self, cycles: int) -> Iterator[Position]:
+        """The `parallel` loop over kept positions. `cycles` is the cost of a register of elements."""
+        width, count = self.width, self.kept[-1]
+        cost = 20 + dims.prod(self.length) * (width if self.across else 1) * cycles // target().lanes
+        for *outer, _, last in parallel(*self.tasks[:-1], 1, self.tasks[-1], cost=cost):
+            if not self.across:
+                yield *outer, last
+                continue
+            for whole in branch(count % width == 0 or (count // width != 0 and number(last) < count // width)):
+                yield *outer, Lanes(last * width, width, None if whole else count % width)
+
+    def walk(self, at: Position) -> Iterator[Position]:
+        """Loop over the fibre `at`."""
+        for outer in nested(self.length[:-1]):
+            for last in self._steps(self.length[-1]):
+                yield *at, *outer, last
+
+    def fold(
+        self, at: Position, term: Callable[[Position], Number], combine: Callable[[Any, Any], Any], neutral: Number
+    ) -> Number:
+        """Combine the `term` of each position in the fibre `at`."""
+        total = accumulator(neutral, width=self.width)
+        count, run = self.length[-1], _RUN * (1 if self.across else self.width)
+        is_short = not isinstance(count, Number) and dims.is_at_most(count, run)
+        for outer in nested(self.length[:-1]):
+            for start in [0] if is_short else loop(0, count, run):
+                part = accumulator(neutral, width=self.width)
+                for last in self._steps(count if is_short else at_most(count - start, run)):
+                    part.set(combine(part, term((*at, *outer, last + start))))
+                total.set(combine(total, part))
+        return total.snapshot() if self.across else total.fold(combine)
+
+    def shortened(self, count: Index) -> Fibres:
+        """Return the walk over only the first `count` positions of the fibres' first axis."""
+        return replace(self, length=(count, *self.length[1:]))
+
+    def _steps(self, count: Index) -> Iterator[Any]:
+        return loop(count) if self.across else lanes(count, width=self.width)
+
+
+def _remoteness(x: Tensor, axis: int) -> tuple[bool, int]:
+    """Rank an axis by how ill it suits vectors."""
+    return x.shape[axis] == 1, abs(dims.estimate(x.strides[axis]))

@@ -1,0 +1,122 @@
+"""Reductions and normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from glassine import dims, ops
+from glassine.dims import Shape
+from glassine.dtypes import DType, i64, u64
+from glassine.ir import Node
+from glassine.jit import Tensor
+from glassine.kernels.elementwise import memory_order
+from glassine.kernels.formula import Destination
+from glassine.kernels.reduce import reduce, reduce_pieces, softmax, standardize
+from glassine.kernels.traversal import Fibres
+from glassine.lower.builder import Builder
+from glassine.lower.products import with_axis
+from glassine.lower.table import extra_outputs, lowering, not_computable
+from glassine.ops.reduce import reduced_axes
+
+_HOW = {ops.ReduceSum: "add", ops.ReduceMean: "add", ops.ReduceProd: "mul", ops.ReduceMax: "max", ops.ReduceMin: "min"}
+
+_PIECE = 1024
+"""A long fibre is cut into pieces of about this many vectors, for threads to share."""
+
+_FEW_TASKS = 8
+
+
+def _axes(node: Node) -> Any:
+    x, axes = (value and value.tensor for value in (*node.inputs, None)[:2])
+    assert x is not None
+    return reduced_axes(x, axes, node.attributes["noop_with_empty_axes"])
+
+
+def _unknown_axes(node: Node) -> str | None:
+    return "its axes depend on data" if _axes(node) is None else None
+
+
+def reduced_destination(x: Tensor, axes: Sequence[int], keepdims: bool, builder: Builder) -> Destination:
+    """Return where a reduction of `x` goes, in the memory order of `x` and broadcast to its shape."""
+    remaining = [axis for axis in range(x.rank) if keepdims or axis not in axes]
+    y = builder.destination([remaining.index(axis) for axis in memory_order(x) if axis in remaining])
+    for axis in () if keepdims else axes:
+        y = y.over([with_axis(tensor, axis) for tensor in y.tensors])
+    return y.viewed(lambda tensor: replace(tensor, shape=x.shape, strides=_without(tensor.strides, axes)))
+
+
+def _without(strides: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(0 if axis in axes else stride for axis, stride in enumerate(strides))
+
+
+def kept_only(x: Tensor, fibres: Fibres) -> Tensor:
+    """Return the first element of each fibre."""
+    return replace(x, shape=fibres.kept, strides=x.strides[: len(fibres.kept)])
+
+
+@lowering(*_HOW, unless=(not_computable, _unknown_axes), fuses=True)
+def _reduce(node: Node, builder: Builder) -> None:
+    x, axes, how = builder.read(node.inputs[0]), _axes(node), _HOW[node.op]
+    y = reduced_destination(x, axes, node.attributes["keepdims"], builder)
+    fibres, (x, *tensors) = Fibres.arrange([x, *y.tensors], axes)
+    y = y.over([kept_only(tensor, fibres) for tensor in tensors])
+    divisor = dims.prod(fibres.length) if node.op is ops.ReduceMean else None
+    dtype = x.dtype if divisor is None or x.dtype.is_float else i64 if x.dtype.kind == "int" else u64
+    detail, flops = f"reduction {'across' if fibres.across else 'along'} rows", x.size
+    if _is_long(fibres):
+        x, fibres = _in_pieces(x, fibres, how, dtype, builder)
+        detail += ", in two stages"
+    builder.launch(reduce.launch(x, y, fibres, how, dtype, divisor), detail, flops)
+
+
+def _piece(fibres: Fibres) -> int:
+    return _PIECE * (1 if fibres.across else fibres.width)
+
+
+def _is_long(fibres: Fibres) -> bool:
+    count = dims.prod(fibres.length)
+    if dims.is_at_most(count, 2 * _piece(fibres)):
+        return False
+    return dims.estimate(count) > _piece(fibres) or dims.is_at_most(dims.prod(fibres.tasks), _FEW_TASKS)
+
+
+def _in_pieces(x: Tensor, fibres: Fibres, how: str, dtype: DType, builder: Builder) -> tuple[Tensor, Fibres]:
+    """Reduce pieces of each fibre, and return what is left to reduce. Sizes alone decide the cuts."""
+    whole, *inner = fibres.length
+    step = dims.maximum(_piece(fibres) // dims.maximum(dims.prod(inner), 1), 1)
+    count, rank = dims.ceildiv(whole, step), len(fibres.kept)
+    pieces = replace(fibres, kept=(count, *fibres.kept), length=(step, *inner))
+    x = replace(x, shape=(*pieces.kept, *pieces.length), strides=(x.strides[rank] * step, *x.strides))
+    partial = builder.temporary(dtype, *pieces.kept)
+    builder.launch(reduce_pieces.launch(x, partial, pieces, how, whole))
+    rest = replace(fibres, length=(count,), width=fibres.width if fibres.across else 1)
+    return partial.transposed(*range(1, rank + 1), 0), rest
+
+
+@lowering(ops.Softmax, unless=(not_computable,))
+def _softmax(node: Node, builder: Builder) -> None:
+    x = builder.read(node.inputs[0])
+    y = builder.write(node.output, memory_order(x))
+    fibres, (x, y) = Fibres.arrange([x, y], [node.attributes["axis"] % x.rank])
+    builder.launch(softmax.launch(x, y, fibres), "softmax", 4 * x.size)
+
+
+def _mixed_dtypes(node: Node) -> str | None:
+    return None if node.inputs[0].dtype is node.outputs[0].dtype else "its scale has another dtype"  # type: ignore[union-attr]
+
+
+@lowering(
+    ops.LayerNormalization, ops.RMSNormalization, unless=(not_computable, extra_outputs, _mixed_dtypes), fuses=True
+)
+def _normalize(node: Node, builder: Builder) -> None:
+    x = builder.read(node.inputs[0])
+    y = builder.destination(memory_order(x))
+    for function, operand in reversed(list(zip(("Mul", "Add"), node.inputs[1:]))):
+        if operand is not None:
+            y = y.after(function, builder.broadcast(operand, x.shape))
+    fibres, (x, *tensors) = Fibres.arrange([x, *y.tensors], range(node.attributes["axis"] % x.rank, x.rank))
+    centred = node.op is ops.LayerNormalization
+    launch = standardize.launch(x, y.over(tensors), fibres, float(node.attributes["epsilon"]), centred)
+    builder.launch(launch, "layer normalisation" if centred else "RMS normalisation", 7 * x.size)
