@@ -16,7 +16,9 @@ def feed_for(graph, sizes, seed=0):
     for value in graph.inputs:
         shape = [dims.substitute(dim, {s: sizes[s.name] for s in dims.symbols_of(dim)}) for dim in value.shape]
         drawn = random.standard_normal(shape)
-        feed[value.name] = np.asarray(drawn > 0 if value.dtype.kind == "bool" else drawn * (1 if value.dtype.is_float else 9))
+        feed[value.name] = np.asarray(
+            drawn > 0 if value.dtype.kind == "bool" else drawn * (1 if value.dtype.is_float else 9)
+        )
         feed[value.name] = feed[value.name].astype(value.dtype.numpy)
     return feed
 

@@ -38,7 +38,12 @@ def test_the_form_with_a_nan_guard_and_keys_transposed_in_three_axes():
 
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
 def test_rows_with_every_key_masked_keep_their_meaning(low):
-    check(lambda q, k, v, m: Softmax(Where(m, scores(q, k), np.float32(low))) @ v, [{"s": 40, "t": 2}], **HEADS, m=boolean["s", "t"])
+    check(
+        lambda q, k, v, m: Softmax(Where(m, scores(q, k), np.float32(low))) @ v,
+        [{"s": 40, "t": 2}],
+        **HEADS,
+        m=boolean["s", "t"],
+    )
 
 
 def test_weights_that_are_also_an_output_are_not_fused_away():

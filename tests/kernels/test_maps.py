@@ -34,7 +34,9 @@ def pairs(values, dtype):
 
 @pytest.mark.parametrize("dtype", [f32, f64])
 def test_float_functions_agree_on_special_values(dtype):
-    assert_native_and_right(lambda x: [getattr(ops, name)(x) for name in UNARY.split()], x=np.array(FLOATS, dtype.numpy))
+    assert_native_and_right(
+        lambda x: [getattr(ops, name)(x) for name in UNARY.split()], x=np.array(FLOATS, dtype.numpy)
+    )
     binary = [*BINARY.split(), "Pow"]
     assert_native_and_right(
         lambda a, b: [*(getattr(ops, name)(a, b) for name in binary), ops.Mod(a, b, fmod=1)], **pairs(FLOATS, dtype)
@@ -70,7 +72,12 @@ def test_a_smaller_operand_is_computed_once_not_at_every_position():
 
 
 def test_two_symbolic_sizes_may_broadcast_or_be_equal():
-    check(lambda a, b: a - b, [{"n": 9, "m": 9}, {"n": 1, "m": 9}, {"n": 9, "m": 1}, {"n": 0, "m": 1}], a=f32["n"], b=f32["m"])
+    check(
+        lambda a, b: a - b,
+        [{"n": 9, "m": 9}, {"n": 1, "m": 9}, {"n": 9, "m": 1}, {"n": 0, "m": 1}],
+        a=f32["n"],
+        b=f32["m"],
+    )
 
 
 def test_views_need_no_step():

@@ -20,13 +20,14 @@ from glassine.jit.compiler import Code
 from glassine.jit.control import when
 from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
-from glassine.jit.numbers import Index, at_most, number
+from glassine.jit.numbers import Index, at_most, number, select
 from glassine.jit.tensor import memory
 
 ROWS = 6
 """The rows of a full tile. With `width()` columns, its sums take three quarters of the vector registers."""
 
 _UNROLL = 4
+_CHAINS = 8
 _LINE = 64
 
 
@@ -108,41 +109,52 @@ def _tile(form: str) -> Callable[[], Code]:
         b: Number, panels: Number, b_stride: Number, c: Number, c_panel: Number, c_row: Number,
         add: Number, ahead: Number, pace: Number,
     ) -> None:  # fmt: skip
-        columns = [Lanes(start, target().lanes) for start in range(0, width(), target().lanes)]
         step = step_or_taps if form == "strided" else 1
         prefetched = variable(ahead)
-        for height in cases(rows, range(1, ROWS + 1)):
-            for panel in loop(panels):
-                out = Tensor(c, f32, (height, width()), (c_row, 1), panel * c_panel)
-                sums = {(i, j): accumulator(0.0) for i in range(height) for j in columns}
-                with when(add != 0):
-                    for index, total in sums.items():
-                        total.set(out[index])
-                for tap in loop(step_or_taps if form == "pointers" else 1):
-                    if form == "pointers":
-                        lines = [memory(memory(a)[tap * a_stride + i], f32) for i in range(height)]
-                    else:
-                        lines = [memory(memory(a, f32).address(panel * a_panel + i * a_stride), f32) for i in range(height)]
-                    weights = Tensor(b, f32, (depth, width()), (width(), 1), panel * b_stride + tap * depth * width())
 
-                    def accumulate(k: Number, lines: Any = lines, weights: Any = weights, sums: Any = sums) -> None:
-                        loaded = {j: weights[k, j] for j in columns}
-                        for i, line in enumerate(lines):
-                            element = line[k * step].splat(target().lanes)
-                            for j in columns:
-                                sums[i, j] += element * loaded[j]
-
-                    unrolled = depth & -_UNROLL
-                    for k in loop(0, unrolled, _UNROLL):
-                        for u in range(_UNROLL):
-                            if u % stride() == 0:
-                                memory(prefetched).prefetch(level=2)
-                                prefetched += pace
-                            accumulate(k + u)
-                    for k in loop(unrolled, depth):
-                        accumulate(k)
+        def across(panel: Number, count: int, height: int) -> None:
+            """Multiply `height` rows by `count` panels at once."""
+            out = Tensor(c, f32, (count, height, width()), (c_panel, c_row, 1), panel * c_panel)
+            columns = [(p, Lanes(j, target().lanes)) for p in range(count) for j in range(0, width(), target().lanes)]
+            sums = {(p, i, j): accumulator(0.0) for i in range(height) for p, j in columns}
+            with when(add != 0):
                 for index, total in sums.items():
-                    out[index] = total
+                    total.set(out[index])
+
+            def accumulate(lines: list[Tensor], weights: Tensor, k: Number) -> None:
+                loaded = {(p, j): weights[p, k, j] for p, j in columns}
+                for i, line in enumerate(lines):
+                    element = line[k * step].splat(target().lanes)
+                    for p, j in columns:
+                        sums[p, i, j] += element * loaded[p, j]
+
+            for tap in loop(step_or_taps if form == "pointers" else 1):
+                if form == "pointers":
+                    starts = [memory(a)[tap * a_stride + i] for i in range(height)]
+                else:
+                    starts = [memory(a, f32).address(panel * a_panel + i * a_stride) for i in range(height)]
+                lines, first = [memory(start, f32) for start in starts], panel * b_stride + tap * depth * width()
+                weights = Tensor(b, f32, (count, depth, width()), (b_stride, width(), 1), first)
+                unrolled = depth & -_UNROLL if count == 1 else 0
+                for k in loop(0, unrolled, _UNROLL):
+                    for u in range(_UNROLL):
+                        if u % stride() == 0:
+                            memory(prefetched).prefetch(level=2)
+                            prefetched.set(prefetched + pace)
+                        accumulate(lines, weights, k + u)
+                for k in loop(unrolled, depth):
+                    accumulate(lines, weights, k)
+            for index, total in sums.items():
+                out[index] = total
+
+        for height in cases(rows, range(1, ROWS + 1)):
+            # One or two rows have too few sums to hide the latency of a multiply-add, so they take several panels.
+            count = max(_CHAINS // (height * width() // target().lanes), 1)
+            together = select(a_panel == 0, panels - panels % count, 0) if count > 1 else 0
+            for panel in loop(0, together, count):
+                across(panel, count, height)
+            for panel in loop(together, panels):
+                across(panel, 1, height)
 
     return tile
 

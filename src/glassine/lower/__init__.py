@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from glassine.ir import Graph, clone
+from glassine.ir import Graph
 from glassine.jit.compiler import Code
 from glassine.jit.launch import Launch
 from glassine.lower import (  # noqa: F401 (they register lowerings)
     attention,
-    convolution,
+    control, convolution, recurrent,
     indexing,
     movement,
     pooling,
@@ -21,7 +21,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
     views,
 )
 from glassine.lower.builder import Shared
-from glassine.lower.prepare import fold_defaults, prepare
+from glassine.lower.prepare import prepare
 from glassine.lower.schedule import schedule
 from glassine.runtime.plan import Plan
 
@@ -44,11 +44,8 @@ def lower(
     """
     report = progress or (lambda stage, done, total: None)
     report("simplifying", 0, 1)
-    graph = clone(graph)[0]
-    if not general:
-        fold_defaults(graph)
-    declared = [value.type for value in graph.inputs]
-    prepare(graph, backend, passes, general)
+    declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]
+    graph = prepare(graph, backend, passes, general)
 
     # LLVM releases the GIL, so it compiles on a second thread while this one traces kernels and packs weights.
     with ThreadPoolExecutor(1) as compiler:

@@ -61,9 +61,13 @@ class Draft:
 class Builder:
     """Collects the slots and steps of one plan. Lowerings read, write and launch through it, into `draft`."""
 
-    def __init__(self, shared: Shared, guards: Iterable[Guard]) -> None:
+    def __init__(
+        self, shared: Shared, guards: Iterable[Guard], known: Iterable[Symbol], outer: Builder | None = None
+    ) -> None:
         self.shared = shared
         self.guards = tuple(guards)
+        self.known = tuple(known)
+        """The symbols that this plan, or one around it, comes to know."""
         self.steps: list[Step] = []
         self.slots: dict[str, Slot] = {}
         self.held: dict[Value, str] = {}
@@ -71,7 +75,7 @@ class Builder:
         self.draft = Draft("", {})
         self._copies: dict[tuple[str, tuple[int, ...]], str] = {}
         self._unclaimed: dict[str, Draft] = {}
-        self._equal: dict[Dim, Dim] = {}
+        self._equal: dict[Dim, Dim] = dict(outer._equal) if outer else {}
         for guard in self.guards:
             if guard.relation == "==" and (left := self._canonical(guard.left)) != self._canonical(guard.right):
                 self._equal[left] = self._canonical(guard.right)
@@ -160,6 +164,10 @@ class Builder:
         return self._read(stashed.base)
 
     # What the scheduler uses.
+
+    def nested(self, guards: Iterable[Guard], known: Iterable[Symbol]) -> Builder:
+        """Return a builder for a plan that runs inside the step."""
+        return Builder(self.shared, guards, known, self)
 
     def add_slot(self, name: str, slot: Slot) -> str:
         """Add `slot` under `name`, or under a variation of it if that is taken."""

@@ -128,7 +128,9 @@ def _implicit_gemm(problem: Convolution, y: Destination) -> None:
     crops = not dims.is_at_most(0, dims.minimum(begins[-1], window.ends[-1]))
     if adjacent and problem.channels < _FEW_CHANNELS and not crops:
         x = _padded_along_rows(problem)
-        x = replace(x, shape=(*x.shape[:-1], problem.channels * kernel[-1]), strides=(*x.strides[:-2], problem.channels, 1))
+        x = replace(
+            x, shape=(*x.shape[:-1], problem.channels * kernel[-1]), strides=(*x.strides[:-2], problem.channels, 1)
+        )
         kernel, begins, padded = (*kernel[:-1], 1), (*begins[:-1], 0), (*padded[:-1], False)
     else:
         x = problem.pixels()
@@ -186,7 +188,9 @@ def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
 
     sizes = [points for points in winograd.POINTS if rank == 1 or points <= 6]  # 8 by 8 rounds too badly
     geometry: Any = zip(window.kernel, window.dilations, window.begins, window.output)
-    choices = [[winograd.Axis(points, taps, *rest) for points in sizes if 1 < taps < points] for taps, *rest in geometry]
+    choices = [
+        [winograd.Axis(points, taps, *rest) for points in sizes if 1 < taps < points] for taps, *rest in geometry
+    ]
     best = min(itertools.product(*choices), key=cost, default=None)
     direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0)
     return best if best and inputs >= _FEW_CHANNELS and cost(best) < 0.9 * direct else None

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from glassine import passes
 from glassine.errors import GraphError, UnsupportedError
-from glassine.ir import Graph, Input, Node, order
+from glassine.ir import Graph, Input, Node, clone, order
 from glassine.ir.foreign import FrameworkOp, effective_type
 from glassine.ir.order import has_side_effects
-from glassine.lower.sizes import freeze, infer_and_guard, regions, unify
+from glassine.lower.sizes import freeze, infer_and_guard, keep_guards, regions, unify
 from glassine.lower.table import choose, not_computable, operands
+from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
 from glassine.passes.attention import ATTENTION
 from glassine.rewrite import RuleSet, drive, rule
 
@@ -45,35 +45,49 @@ def fold_defaults(graph: Graph) -> None:
             graph.erase(value.producer)
 
 
-def prepare(graph: Graph, backend: str, user_passes: Iterable[Any], general: bool) -> None:
-    """Rewrite `graph` in place."""
+def prepare(source: Graph, backend: str, user_passes: Iterable[Any], general: bool) -> Graph:
+    """Return a rewritten copy of `source`."""
     own = RuleSet(user_passes)
-    if backend == "reference":
-        if len(own):
-            drive(graph, own)
-        refuse_unsupported(graph)
-        infer_and_guard(graph)
-        return
     if not len(own):
-        refuse_unsupported(graph)
+        refuse_unsupported(source)
+
+    def is_native(node: Node) -> bool:
+        return not isinstance(choose(node, backend), str)
 
     @rule(reach=0)
     def decompose(node: Node) -> Any:
         """Spell an operator with no kernel in ones that have."""
-        if node.op.decompose is None or not isinstance(choose(node, backend), str):
+        if node.op.decompose is None or is_native(node):
             return None
         if "cpu" in node.op.kernels and (not all(x.has_shape for x in operands(node)) or not_computable(node)):
             return None  # its parts would be NumPy steps as well
         return node.op.decompose(*node.inputs, **node.attributes)
 
-    # A lost bet starts the run again, which side effects would not forgive.
-    graph.facts.optimistic = not general and not any(map(has_side_effects, graph))
-    unify(graph)
-    graph.info["reports"] = [drive(graph, own + passes.SIMPLIFY + passes.FUSE)]
-    refuse_unsupported(graph)
-    graph.info["reports"].append(drive(graph, passes.SIMPLIFY + CPU_RULES + decompose))
-    unify(graph)
-    freeze(graph)
-    graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
-    for each in regions(graph):
-        each.guards += [guard for node in each if node.op.domain for guard in node.guards]
+    def simplified(optimistic: bool) -> Graph:
+        graph = clone(source)[0]
+        graph.facts.optimistic = optimistic
+        if not general:
+            fold_defaults(graph)
+        if backend == "reference":
+            graph.info["reports"] = [drive(graph, own)] if len(own) else []
+            refuse_unsupported(graph)
+            infer_and_guard(graph)
+            return graph
+        unify(graph)
+        graph.info["reports"] = [optimize_in_place(graph, own, defaults=SIMPLIFY + FUSE)]
+        refuse_unsupported(graph)
+        graph.info["reports"].append(optimize_in_place(graph, defaults=SIMPLIFY + CPU_RULES + decompose))
+        unify(graph)
+        return graph
+
+    # A lost bet starts the run again, which side effects would not forgive; and NumPy's regions check no bets.
+    graph = simplified(backend != "reference" and not general and not any(map(has_side_effects, source)))
+    interpreted = (node for each in regions(graph) for node in each if node.regions and not is_native(node))
+    if graph.facts.optimistic and any(interpreted):
+        graph = simplified(False)
+    if backend != "reference":
+        freeze(graph, is_native)
+        graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
+        for each in regions(graph):
+            keep_guards(each)
+    return graph

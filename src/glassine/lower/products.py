@@ -37,7 +37,7 @@ def multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detail
     """Launch y = a @ packed, where `a` and `y` have the same axes but for the last."""
     flops = 2 * y.y.size * a.shape[-1]
     if dims.prod(packed.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
-        packed = Tensor.dense(packed.base, f32, packed.shape[-3:])
+        packed = packed[(0,) * (packed.rank - 3)]
         a, *tensors = coalesce([a, *y.tensors], keep=1)
         y = y.over(tensors)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))

@@ -23,7 +23,7 @@ from glassine.runtime.plan import Plan, PythonStep, Slot, Step
 def schedule(graph: Graph, shared: Shared, declared: Sequence[Type | None]) -> Plan:
     """Return the plan for a model's graph, whose inputs were `declared` with these types."""
     known = [found for given in declared for found in symbols_in(given)]
-    builder = Builder(shared, live_guards(graph, known))
+    builder = Builder(shared, *live_guards(graph, known))
     names = [
         builder.add_slot(x.name, Slot(plain(given), origins=x.origins)) for x, given in zip(graph.inputs, declared)
     ]
@@ -73,11 +73,11 @@ def close(builder: Builder, inputs: Sequence[str], outputs: Sequence[str]) -> Pl
     return Plan(steps=steps, inputs=tuple(inputs), outputs=tuple(outputs), slots=builder.slots, guards=builder.guards)
 
 
-def live_guards(graph: Graph, outer: Iterable[Symbol]) -> list[Guard]:
-    """Return the guards whose sizes a run comes to know, bets first: what the others demand may rest on those."""
+def live_guards(graph: Graph, outer: Iterable[Symbol]) -> tuple[list[Guard], set[Symbol]]:
+    """Return the symbols that a run comes to know, after the guards on them. Bets lead: the others may rest on them."""
     known = {*outer, *(found for node in order(graph) for found in node.symbols)}
     guards = [guard for guard in graph.guards if known.issuperset(guard.symbols + dims.symbols_of(*guard.shown))]
-    return sorted(guards, key=lambda guard: not guard.assumed)
+    return sorted(guards, key=lambda guard: not guard.assumed), known
 
 
 def symbols_in(given: Type | None) -> tuple[Symbol, ...]:

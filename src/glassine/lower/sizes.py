@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -28,17 +28,23 @@ def regions(graph: Graph) -> Iterator[Graph]:
     yield graph
     for node in graph:
         for region in node.regions:
-            yield from regions(region)
+            if "error" not in region.info:
+                yield from regions(region)
+
+
+def keep_guards(graph: Graph) -> None:
+    """Copy the guards of the nodes to the graph, where no rewrite can lose them."""
+    unique: dict[tuple[Dim, str, Dim, bool], Guard] = {}
+    for guard in (*graph.guards, *(guard for node in order(graph) for guard in node.guards)):
+        unique.setdefault((guard.left, guard.relation, guard.right, guard.assumed), guard)
+    graph.guards = list(unique.values())
 
 
 def infer_and_guard(graph: Graph) -> None:
-    """Infer every type, and keep the guards on the graphs, where no rewrite can lose them."""
+    """Infer every type, and keep the guards."""
     infer(graph)
     for each in regions(graph):
-        unique: dict[tuple[Dim, str, Dim, bool], Guard] = {}
-        for guard in (*each.guards, *(guard for node in order(each) for guard in node.guards)):
-            unique.setdefault((guard.left, guard.relation, guard.right, guard.assumed), guard)
-        each.guards = list(unique.values())
+        keep_guards(each)
 
 
 def unify(graph: Graph) -> None:
@@ -73,7 +79,7 @@ def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
         return
 
 
-def freeze(graph: Graph) -> None:
+def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> None:
     """Replace each tensor that is known in terms of sizes by `Sizes`, so that `Shape` no longer counts as a use.
 
     A control edge keeps alive the node from which a data-dependent size comes. From here on, such nodes must stay.
@@ -81,8 +87,8 @@ def freeze(graph: Graph) -> None:
     nodes = order(graph)
     binders = {found: node for node in nodes for found in node.symbols}
     for node in nodes:
-        for region in node.regions:
-            freeze(region)
+        for region in node.regions if node.regions and is_native(node) else ():
+            freeze(region, is_native)
         for value in node.outputs if node.op not in (Constant, Input, Sizes) else ():
             known = value.type
             if isinstance(known, TensorType) and known.constant is None and known.sizes is not None and value.is_used:

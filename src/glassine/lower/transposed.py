@@ -91,7 +91,14 @@ def _transposed_convolution(node: Node, builder: Builder) -> None:
             continue
         kernel = np.concatenate([w[(..., *np.ix_(*(p.taps for p in outer), phase.taps))] for phase in run])
         axes = [
-            (len(p.taps), 1, p.offsets[1] - p.offsets[0] if p.offsets[1:] else 1, -p.offsets[0], p.count + p.offsets[-1] - n, p.count)
+            (
+                len(p.taps),
+                1,
+                p.offsets[1] - p.offsets[0] if p.offsets[1:] else 1,
+                -p.offsets[0],
+                p.count + p.offsets[-1] - n,
+                p.count,
+            )
             for p, n in zip(phases, image.shape[2:])
         ]
         convolve(Convolution(builder, image, Graph().add_constant(kernel), groups, Window(*zip(*axes))), part)
