@@ -1,1 +1,15 @@
 """Plans, and what runs them. It knows no passes and no kernels."""
+
+from glassine.runtime.assemble import assemble
+from glassine.runtime.executor import Executor, Operator
+from glassine.runtime.lanes import Span
+from glassine.runtime.observers import Observer
+from glassine.runtime.operators import apply
+from glassine.runtime.plan import IfStep, LoopStep, NativeStep, OperatorStep, Plan, PythonStep, Slot, Step
+from glassine.runtime.program import Program
+from glassine.runtime.workspace import Workspace
+
+__all__ = [
+    "Executor", "IfStep", "LoopStep", "NativeStep", "Observer", "Operator", "OperatorStep", "Plan", "Program",
+    "PythonStep", "Slot", "Span", "Step", "Workspace", "apply", "assemble",
+]  # fmt: skip

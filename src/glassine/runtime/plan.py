@@ -11,7 +11,7 @@ import numpy as np
 from glassine.dims import Symbol
 from glassine.dtypes import Type
 from glassine.guards import Guard
-from glassine.ir import Origin
+from glassine.ir import Op, Origin
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
 
@@ -59,6 +59,10 @@ class Step:
         """The plans nested in it."""
         return ()
 
+    def __str__(self) -> str:
+        """Name the step in the user's terms, as errors do."""
+        return str(self.origins[0]) if self.origins else f'step "{self.name}"'
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NativeStep(Step):
@@ -92,6 +96,21 @@ class PythonStep(Step):
     @property
     def kind(self) -> str:
         return "numpy"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OperatorStep(Step):
+    """A registered operator, run by its CPU kernel. Its schema is checked when an executor is built."""
+
+    op: Op | str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return "numpy"
+
+    def __str__(self) -> str:
+        return f'{self.op} "{self.name}"'
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,0 +1,56 @@
+"""Say why a run stopped, in the names of the user's model."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from glassine import dims
+from glassine.dims import Symbol
+from glassine.dtypes import TensorType
+from glassine.errors import GlassineError, RunError, ShapeError
+from glassine.jit.system import FAILURE_WORDS
+from glassine.runtime.instructions import Described
+from glassine.runtime.machine import Machine
+from glassine.runtime.program import Broken, Failed, Misfit
+
+
+class LostBet(ShapeError):
+    """The sizes of a run are not those that the plan bet on. A plan that makes no bets may still run them."""
+
+
+def failure(machine: Machine, request: Broken | Failed | Misfit | None) -> GlassineError:
+    """Return the error for an instruction that stopped for good."""
+    r, program = machine.registers, machine.program
+    if isinstance(request, Broken):
+        guard = request.guard
+        if guard.assumed:
+            return LostBet(f"the plan was compiled for sizes with {guard.left} {guard.relation} {guard.right}")
+        known = {symbol: r[program.symbols[symbol]] for symbol in request.known}
+        return ShapeError(guard.explain(known) + _hint(machine, guard.symbols))
+    if isinstance(request, Failed):
+        first = r[request.register] if request.indirect else request.register
+        step, launch = program.launches[first]
+        message, *shown = r[first + Described.FAILURE : first + Described.FAILURE + FAILURE_WORDS].tolist()
+        return RunError(f"{step}: {launch.failures[message - 1].format(*shown)}")
+    if isinstance(request, Misfit):
+        return ShapeError(f"{request.where}: {request.problem.format(*(r[shown] for shown in request.shown))}")
+    return ShapeError("the sizes of this run are too large to count in 64 bits" + _hint(machine, tuple(program.symbols)))
+
+
+def _hint(machine: Machine, symbols: tuple[Symbol, ...]) -> str:
+    sources = []
+    for name, sizes in machine.program.inputs:
+        value = machine.objects.get(name)
+        if sizes is not None and isinstance(value, np.ndarray):
+            declared = machine.program.slots[name].type
+            assert isinstance(declared, TensorType)
+            if not set(symbols).isdisjoint(dims.symbols_of(*declared.shape)):
+                sources.append(f'"{name}", {declared.with_shape(value.shape)}')
+    return hint_at(sources)
+
+
+def hint_at(inputs: list[str]) -> str:
+    """Return the line that points from a mismatch of sizes to these inputs, if there are any."""
+    if not inputs:
+        return ""
+    return f"\nhint: these sizes follow from input {', and input '.join(inputs)}; check the size the model expects"

@@ -1,0 +1,173 @@
+"""The state that a program runs on: registers, arenas and Python objects, and the passage of values between them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from typing import Any
+
+import numpy as np
+
+from glassine import dims
+from glassine.dims import Dim, Symbol
+from glassine.dtypes import TensorType
+from glassine.errors import RunError, ShapeError
+from glassine.jit import Tensor
+from glassine.jit.direct import aligned
+from glassine.jit.pool import dispatch, pool
+from glassine.runtime.arenas import Arenas, address_of
+from glassine.runtime.instructions import NEVER, Fixed
+from glassine.runtime.program import Arrival, Grow, Program
+
+_EPOCH = int(Fixed.EPOCH)
+
+
+@functools.cache
+def _libc(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
+
+
+def clock() -> int:
+    """Return the time that the interpreter reads, in nanoseconds."""
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+
+
+class Machine:
+    """One executor's registers and memory."""
+
+    def __init__(self, program: Program, objects: dict[str, Any], threads: int, memory_limit: int) -> None:
+        self.program, self.objects = program, objects
+        self.arenas = Arenas(memory_limit)
+        self.held: dict[str, int] = {}
+        """The bytes of the arrays that Python steps have given and that are still live."""
+        self._views: dict[str, np.ndarray] = {}
+        self._views_epoch = -1
+        self._dispatch = dispatch()
+        words = aligned(len(program.registers), np.int64)
+        self.address = address_of(words)
+        words[:] = program.registers
+        words[program.pointers] += self.address
+        self.registers = r = memoryview(words)
+        r[Fixed.THREADS], r[Fixed.DEADLINE], r[Fixed.SCRATCH_CAPACITY] = threads, NEVER, -1
+        r[Fixed.POOL], r[Fixed.DISPATCH], r[Fixed.YIELD] = pool.address, self._dispatch.address, _libc("sched_yield")
+        r[Fixed.CLOCK], r[Fixed.CLOCK_ID] = _libc("clock_gettime"), time.CLOCK_MONOTONIC
+        for register, code in program.codes:
+            r[register] = code.address
+        for name, constant in program.constants.items():
+            if name in program.addresses:
+                r[program.addresses[name]] = address_of(constant)
+
+    def grow(self, request: Grow) -> None:
+        """Enlarge an arena. One whose contents are not kept is freed first."""
+        r, arenas, arena = self.registers, self.arenas, request.arena
+        old, size = r[arena], max(r[request.size], 0)
+        others = sum(self.held.values()) - (0 if request.keep else arenas.capacity(old))
+        arenas.admit(size + others, "for its values")
+        r[_EPOCH] += 1
+        self._views.clear()
+        if request.keep:
+            size = max(size, min(2 * arenas.capacity(old), arenas.limit - arenas.size - others))
+            new = arenas.allocate(size)
+            ctypes.memmove(new, old, arenas.capacity(old))
+            arenas.free(old)
+        else:
+            r[arena], r[arena + 1] = 0, -1
+            arenas.free(old)
+            new = arenas.allocate(size)
+        r[arena], r[arena + 1] = new, size
+
+    def release(self) -> None:
+        """Give back all arenas."""
+        r = self.registers
+        r[_EPOCH] += 1
+        r[Fixed.STRIDE] = 0
+        self._views.clear()
+        for arena in self.program.arenas:
+            r[arena], r[arena + 1] = 0, -1
+        self.arenas = Arenas(self.arenas.limit)
+
+    def store(self, arrival: Arrival, value: Any, where: object) -> None:
+        """Fill a slot from Python, and tell native code its sizes and where it is."""
+        name, sizes = arrival
+        if sizes is not None:
+            declared = self.program.slots[name].type
+            assert isinstance(declared, TensorType)
+            value = np.asarray(value) if isinstance(value, np.generic) else value
+            if not isinstance(value, np.ndarray) or value.ndim != len(sizes) or value.dtype != declared.dtype.numpy:
+                found = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+                raise ShapeError(f'{where}: "{name}" must be {declared}, not {"empty" if value is None else found}')
+            for register, size in zip(sizes, value.shape):
+                self.registers[register] = size
+            if name in self.program.addresses:
+                if not (value.flags.c_contiguous and value.flags.aligned):
+                    value = value.copy()
+                self.registers[self.program.addresses[name]] = address_of(value)
+        self.objects[name] = value
+
+    def drop(self, names: tuple[str, ...]) -> None:
+        """Empty slots that Python steps filled."""
+        for name in names:
+            self.objects[name] = None
+            self.held.pop(name, None)
+
+    def read(self, name: str) -> Any:
+        """Return what a slot holds now. An array in an arena comes as a read-only view, good until the next step."""
+        if self._views_epoch != self.registers[_EPOCH]:
+            self._views, self._views_epoch = {}, self.registers[_EPOCH]
+        view = self._views.get(name)
+        if view is not None:
+            return view
+        program, r = self.program, self.registers
+        slot = program.slots.get(name)
+        tensor = slot and slot.view
+        storage = tensor.base if tensor else name
+        if tensor is None and storage not in program.homes and storage not in program.borrowed:
+            return program.constants[name] if name in program.constants else self.objects.get(name)
+        tensor = tensor or self._dense(name)
+        if storage in program.homes:
+            start = r[program.homes[storage]]
+            view = self._views[name] = self._view(tensor, self.arenas.blocks[start], r[program.addresses[storage]] - start)
+            return view
+        if storage in program.borrowed:  # nothing that Python holds keeps this memory alive, so it gets a copy
+            whole = self._dense(storage)
+            size = self.evaluate(whole.size) * whole.dtype.itemsize
+            return self._view(tensor, ctypes.string_at(r[program.addresses[storage]], size), 0)
+        return self._view(tensor, self.read(storage).reshape(-1).view(np.uint8), 0)
+
+    def is_in_arena(self, name: str) -> bool:
+        """Say whether a slot's bytes may be reused by a later step."""
+        slot = self.program.slots.get(name)
+        return (slot.view.base if slot and slot.view else name) in self.program.homes
+
+    def evaluate(self, dim: Dim) -> int:
+        """Return the present value of a size."""
+        if not isinstance(dim, dims.Expr):
+            return dim
+        total = 0
+        for product, term in dim.terms:
+            for atom in product:
+                if isinstance(atom, dims.Apply):
+                    term *= dims.OPERATIONS[atom.operation](*map(self.evaluate, atom.arguments))  # type: ignore[assignment]
+                elif atom in self.program.symbols:
+                    assert isinstance(atom, Symbol)
+                    term *= self.registers[self.program.symbols[atom]]
+                else:
+                    raise RunError(f'the size "{atom}" is given by no input and no step')
+            total += term
+        return total
+
+    def _dense(self, name: str) -> Tensor:
+        declared = self.program.slots[name].type
+        assert isinstance(declared, TensorType)
+        return Tensor.dense(name, declared.dtype, tuple(map(self.evaluate, declared.shape)))
+
+    def _view(self, tensor: Tensor, memory: Any, start: int) -> np.ndarray:
+        shape, itemsize = [self.evaluate(size) for size in tensor.shape], tensor.dtype.itemsize
+        if 0 in shape:
+            view = np.empty(shape, tensor.dtype.numpy)
+        else:
+            strides = [self.evaluate(stride) * itemsize for stride in tensor.strides]
+            view = np.ndarray(shape, tensor.dtype.numpy, memory, start + self.evaluate(tensor.offset) * itemsize, strides)
+        view.flags.writeable = False
+        return view
