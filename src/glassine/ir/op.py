@@ -80,7 +80,9 @@ class Op:
         self.evaluate_sizes: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
-        builder = _builder.get() or next((value.graph for value in inputs if hasattr(value, "producer")), None)
+        builder = _builder.get()
+        if builder is None:
+            builder = next((value.graph for value in inputs if hasattr(value, "producer")), None)
         if builder is None:
             raise GraphError(f"{self} was called on no value of any graph; call it inside `with building(graph):`")
         return builder.call(self, inputs, attributes)
