@@ -1,1 +1,40 @@
 """glassine: a neural-network compiler and CPU runtime that you can see into."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from glassine.errors import GlassineError
+
+if TYPE_CHECKING:
+    from glassine.api import Model, compile
+    from glassine.ir import Graph
+    from glassine.onnxio import read as load
+    from glassine.onnxio import save
+    from glassine.passes import optimize
+    from glassine.runtime import Observer
+
+__version__ = "0.1.0"
+__all__ = ["GlassineError", "Graph", "Model", "Observer", "compile", "load", "optimize", "save"]
+
+# Each is imported when first used, so that a program pays only for what it needs.
+_HOMES = {
+    "Graph": "ir:Graph",
+    "Model": "api:Model",
+    "Observer": "runtime:Observer",
+    "compile": "api:compile",
+    "load": "onnxio:read",
+    "optimize": "passes:optimize",
+    "save": "onnxio:save",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    package, _, attribute = _HOMES[name].partition(":")
+    found = globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), attribute)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

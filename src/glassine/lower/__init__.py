@@ -11,11 +11,13 @@ from glassine.jit.compiler import Code
 from glassine.jit.launch import Launch
 from glassine.lower import (  # noqa: F401 (they register lowerings)
     attention,
-    control, convolution, recurrent,
+    control,
+    convolution,
     indexing,
     movement,
     pooling,
     products,
+    recurrent,
     reduce,
     transposed,
     views,
@@ -32,6 +34,7 @@ def lower(
     graph: Graph,
     *,
     backend: str = "auto",
+    precision: str = "f32",
     passes: Iterable[Any] = (),
     general: bool = False,
     threads: int = 1,
@@ -56,7 +59,7 @@ def lower(
                 compiling[launch.code] = compiler.submit(getattr, launch.code, "address")
 
         report("packing weights", 0, 1)
-        plan = schedule(graph, Shared(backend, threads, on_launch), declared)
+        plan = schedule(graph, Shared(backend, threads, on_launch, precision), declared)
         for done, future in enumerate(compiling.values()):
             report("compiling kernels", done, len(compiling))
             future.result()

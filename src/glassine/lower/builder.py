@@ -33,6 +33,7 @@ class Shared:
     backend: str
     threads: int
     on_launch: Callable[[Launch], None] = lambda launch: None
+    precision: str = "f32"
     names: Counter[str] = field(default_factory=Counter)
     slots: dict[str, Slot] = field(default_factory=dict)
     """Every slot, of whichever plan."""

@@ -1,0 +1,126 @@
+"""A compiled model: shared code and weights, and an executor for each caller that is running it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glassine.api.inputs import Port, check_names, conform
+from glassine.dtypes import TensorType, string
+from glassine.runtime import Executor, Plan, Program
+from glassine.runtime.failures import LostBet
+from glassine.runtime.observers import Observable
+
+if TYPE_CHECKING:
+    from glassine.api.compiler import Recipe
+    from glassine.api.options import Options
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What compiling gives: plain data."""
+
+    program: Program
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+class _Variant:
+    """One plan of a model, with the executors that no run is using."""
+
+    def __init__(self, program: Program, ports: list[Port], options: Options) -> None:
+        self.program, self.ports, self.options = program, ports, options
+        self.idle: list[Executor] = []
+
+    def call(self, inputs: list[Any], timeout: float | None, observers: Any) -> list[Any]:
+        try:
+            executor = self.idle.pop()
+        except IndexError:
+            executor = Executor(self.program, threads=self.options.threads, memory_limit=self.options.memory_limit)
+        try:
+            return executor.call(inputs, timeout, observers)
+        finally:
+            self.idle.append(executor)
+
+
+class Model(Observable):
+    """A model compiled for this CPU. Make one with `glassine.compile`. Many threads may run it at once."""
+
+    def __init__(self, recipe: Recipe, compiled: Compiled) -> None:
+        super().__init__()
+        self._recipe, self._compiled = recipe, compiled
+        required = [port for port in compiled.inputs if port.default is None]
+        self._usual = _Variant(compiled.program, required, recipe.options)
+        self._general: _Variant | None = None
+        self._names = [port.name for port in compiled.outputs]
+        self._accepted: list[tuple[str, Any, Any]] | None = None
+        """The name, dtype and shape of each input of the last feed: one that is like it needs no second look."""
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The inputs, in the graph's order."""
+        return self._compiled.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The outputs, in the graph's order."""
+        return self._compiled.outputs
+
+    @property
+    def plan(self) -> Plan:
+        """The steps that a run takes."""
+        return self._compiled.program.plan
+
+    def run(self, feed: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
+        """Return the outputs for `feed`, by name. They are yours: no later run overwrites them.
+
+        After `timeout` seconds the run stops between two steps with a `RunTimeoutError`.
+        """
+        inputs = self._as_before(feed) or self._check(feed)
+        if inputs is not None:
+            try:
+                return dict(zip(self._names, self._usual.call(inputs, timeout, self._observers)))
+            except LostBet:
+                pass
+        if self._general is None:
+            self._general = _Variant(self._recipe.build(general=True).program, list(self.inputs), self._recipe.options)
+        inputs = [conform(feed.get(port.name, port.default), port.type, port.name) for port in self.inputs]
+        return dict(zip(self._names, self._general.call(inputs, timeout, self._observers)))
+
+    def _as_before(self, feed: Any) -> list[Any] | None:
+        accepted = self._accepted
+        if accepted is None or type(feed) is not dict or len(feed) != len(accepted):
+            return None
+        inputs = []
+        for name, dtype, shape in accepted:
+            value = feed.get(name)
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                return None
+            flags = value.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return None
+            inputs.append(value)
+        return inputs
+
+    def _check(self, feed: Any) -> list[Any] | None:
+        """Return the inputs of the usual plan, or `None` if the feed overrides a default."""
+        check_names(feed, self.inputs)
+        if any(port.default is not None and port.name in feed for port in self.inputs):
+            return None
+        ports = self._usual.ports
+        inputs = [conform(feed.get(port.name), port.type, port.name) for port in ports]
+        if all(isinstance(port.type, TensorType) and port.type.dtype is not string for port in ports):
+            self._accepted = [(port.name, value.dtype, value.shape) for port, value in zip(ports, inputs)]
+        return inputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._recipe, self._compiled)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{x.name}: {x.type}" for x in ports) for ports in (self._usual.ports, self.outputs)
+        )
+        return f"<Model ({inputs}) -> ({outputs})>"
