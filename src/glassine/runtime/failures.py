@@ -34,7 +34,9 @@ def failure(machine: Machine, request: Broken | Failed | Misfit | None) -> Glass
         return RunError(f"{step}: {launch.failures[message - 1].format(*shown)}")
     if isinstance(request, Misfit):
         return ShapeError(f"{request.where}: {request.problem.format(*(r[shown] for shown in request.shown))}")
-    return ShapeError("the sizes of this run are too large to count in 64 bits" + _hint(machine, tuple(program.symbols)))
+    return ShapeError(
+        "the sizes of this run are too large to count in 64 bits" + _hint(machine, tuple(program.symbols))
+    )
 
 
 def _hint(machine: Machine, symbols: tuple[Symbol, ...]) -> str:

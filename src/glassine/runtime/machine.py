@@ -127,7 +127,9 @@ class Machine:
         tensor = tensor or self._dense(name)
         if storage in program.homes:
             start = r[program.homes[storage]]
-            view = self._views[name] = self._view(tensor, self.arenas.blocks[start], r[program.addresses[storage]] - start)
+            view = self._views[name] = self._view(
+                tensor, self.arenas.blocks[start], r[program.addresses[storage]] - start
+            )
             return view
         if storage in program.borrowed:  # nothing that Python holds keeps this memory alive, so it gets a copy
             whole = self._dense(storage)
@@ -168,6 +170,8 @@ class Machine:
             view = np.empty(shape, tensor.dtype.numpy)
         else:
             strides = [self.evaluate(stride) * itemsize for stride in tensor.strides]
-            view = np.ndarray(shape, tensor.dtype.numpy, memory, start + self.evaluate(tensor.offset) * itemsize, strides)
+            view = np.ndarray(
+                shape, tensor.dtype.numpy, memory, start + self.evaluate(tensor.offset) * itemsize, strides
+            )
         view.flags.writeable = False
         return view
