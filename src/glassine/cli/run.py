@@ -1,0 +1,110 @@
+"""`glassine run`."""
+
+from __future__ import annotations
+
+import time
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from glassine.cli.files import check_writable, replacing
+from glassine.cli.loading import compile_model, load_graph, make_feed
+from glassine.cli.options import Backend, Inputs, Json, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
+from glassine.dtypes import DType
+
+_SHOWN = 4
+
+
+def command(
+    source: Source,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    precision: Precision = "f32",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Run a model once and summarise each output."""
+    if output:
+        check_writable(output, source, *(inputs or ()), *(text.partition("=")[2] for text in inputs or ()))
+    feed = make_feed(load_graph(source), inputs, shapes, seed)
+    began = time.perf_counter()
+    model = compile_model(source, threads=threads, precision=precision, backend=backend)
+    seconds = {"compile": time.perf_counter() - began}
+    with progress("running"):
+        began = time.perf_counter()
+        outputs = model.run(feed)
+        seconds["run"] = time.perf_counter() - began
+    if output:
+        _save(outputs, output)
+
+    summaries = {name: _summary(value) for name, value in outputs.items()}
+    if json:
+        print_json(
+            {"inputs": {name: describe(x) for name, x in feed.items()}, "outputs": summaries, "seconds": seconds}
+        )
+        return
+    rows = [_row(name, summary) for name, summary in summaries.items()]
+    print_table(["Output", "Type", "Min", "Mean", "Max", "Values"], rows, "<<>>>")
+    saved = f" Saved {output}." if output else ""
+    print(
+        f"Compiled in {format_seconds(seconds['compile'])}; the first run took {format_seconds(seconds['run'])}.{saved}"
+    )
+
+
+def _summary(value: Any) -> dict[str, Any]:
+    """Return the type and first elements of an output and, if it holds real numbers, the range of the finite ones."""
+    if not isinstance(value, np.ndarray):
+        return {"type": describe(value)}
+    dtype = DType.of(value.dtype)
+    summary = {"type": describe(value), "shape": value.shape, "first": value.flat[:_SHOWN].tolist()}
+    if dtype.kind in ("string", "complex"):
+        return summary
+    numbers = value if value.dtype.kind in "iuf" else value.astype(np.float64)
+    finite = numbers[np.isfinite(numbers)]
+    if finite.size:
+        summary |= {"min": finite.min().item(), "mean": finite.mean(dtype=float).item(), "max": finite.max().item()}
+    return summary | {"not_finite": value.size - finite.size}
+
+
+def _row(name: str, summary: Mapping[str, Any]) -> list[str]:
+    values = [_number(element) for element in summary.get("first", ())]
+    if np.prod(summary.get("shape", ())) > _SHOWN:
+        values.append("...")
+    if summary.get("not_finite"):
+        values.append(f"({summary['not_finite']:,} NaN or infinite)")
+    statistics = (_number(summary[key]) if key in summary else "" for key in ("min", "mean", "max"))
+    return [name, summary["type"], *statistics, " ".join(values)]
+
+
+def _number(element: Any) -> str:
+    return f"{element:.4g}" if isinstance(element, float | complex) else repr(element)
+
+
+def _save(outputs: Mapping[str, Any], path: Path) -> None:
+    # Not numpy.savez, which takes the names as keywords and so cannot save an output called "file".
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in _arrays("", outputs):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Flatten sequences and maps into `name/key`, and widen the types that NumPy's files cannot hold."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays(f"{name}/{key}" if name else str(key), item)
+    elif value is not None:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(str)
+        elif array.dtype.type.__module__ != "numpy":
+            array = array.astype(np.float32 if DType.of(array.dtype).is_float else np.int8)
+        yield name, array
