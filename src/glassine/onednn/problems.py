@@ -1,0 +1,58 @@
+"""What a primitive computes, as plain data. Equal problems may share one primitive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an operand lies in memory. Strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str = "f32"
+
+
+@dataclass(frozen=True)
+class Function:
+    """One of oneDNN's algorithms, with its parameters. As a post-op, a binary one takes an operand."""
+
+    algorithm: str
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it combines two tensors."""
+        return self.algorithm.startswith("binary")
+
+
+@dataclass(frozen=True)
+class Operation:
+    """All that is known of a problem before its sizes are."""
+
+    kind: str
+    """"convolution", "deconvolution", "matmul", "softmax" (along axis 1), "eltwise" or "binary"."""
+    roles: tuple[str, ...]
+    """Which of `header.ARGUMENTS` each operand is. The operands of binary post-ops follow these."""
+    function: Function | None = None
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    """As ONNX counts them: 1 is dense."""
+    post_ops: tuple[Function, ...] = ()
+    constant_weights: bool = False
+    precision: str = "f32"
+    """What the input and the weights are rounded to, where oneDNN can compute in that. Sums are always f32."""
+    threads: int = 1
+    """How many threads share the work. Each runs the primitive alone, on its own part."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An operation on operands of fixed sizes."""
+
+    operation: Operation
+    layouts: tuple[Layout, ...]
+    padding: tuple[int, ...] = ()
+    """Before each spatial axis, then after each."""
