@@ -12,6 +12,7 @@ from glassine.api.options import Options
 from glassine.api.source import Source
 from glassine.ir import Graph, pin
 from glassine.lower import lower
+from glassine.lower.prepare import prepare
 from glassine.lower.schedule import plain
 from glassine.runtime import assemble
 from glassine.runtime.resources import default_threads
@@ -69,6 +70,10 @@ class Recipe:
         """Return the user's graph with its sizes pinned. It must not be edited."""
         graph = self.source.graph()
         return pin(graph, self.options.shapes) if self.options.shapes else graph
+
+    def prepared(self, graph: Graph, *, general: bool) -> Graph:
+        """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
+        return prepare(graph, self.options.backend, self.options.passes, general)
 
     def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
         """Return the plan that bets on the common case, or the `general` one that makes no bets."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glassine.api.capture import run_capturing
 from glassine.api.inputs import Port, check_names, conform
 from glassine.dtypes import TensorType, string
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import LostBet
-from glassine.runtime.observers import Observable
+from glassine.runtime.observers import Observable, Observer, checked
 
 if TYPE_CHECKING:
     from glassine.api.compiler import Recipe
@@ -74,21 +75,33 @@ class Model(Observable):
         """The steps that a run takes."""
         return self._compiled.program.plan
 
-    def run(self, feed: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+        capture: str | Iterable[str] | None = None,
+        observers: Iterable[Observer] | None = None,
+    ) -> dict[str, Any]:
         """Return the outputs for `feed`, by name. They are yours: no later run overwrites them.
 
-        After `timeout` seconds the run stops between two steps with a `RunTimeoutError`.
+        After `timeout` seconds the run stops between two steps with a `RunTimeoutError`. `capture` names further
+        values of the original model to return, or globs of them; the result is then a `Captured`. `observers` watch
+        this run alone.
         """
+        if capture is not None:
+            return run_capturing(self, self._recipe.graph(), feed, capture, timeout, observers or ())
+        observers = self._observers if observers is None else (*self._observers, *map(checked, observers))
         inputs = self._as_before(feed) or self._check(feed)
         if inputs is not None:
             try:
-                return dict(zip(self._names, self._usual.call(inputs, timeout, self._observers)))
+                return dict(zip(self._names, self._usual.call(inputs, timeout, observers)))
             except LostBet:
                 pass
         if self._general is None:
             self._general = _Variant(self._recipe.build(general=True).program, list(self.inputs), self._recipe.options)
         inputs = [conform(feed.get(port.name, port.default), port.type, port.name) for port in self.inputs]
-        return dict(zip(self._names, self._general.call(inputs, timeout, self._observers)))
+        return dict(zip(self._names, self._general.call(inputs, timeout, observers)))
 
     def _as_before(self, feed: Any) -> list[Any] | None:
         accepted = self._accepted

@@ -7,6 +7,7 @@ from typing import Any
 
 from glassine.errors import ModelError
 from glassine.ir import Graph, clone
+from glassine.ir.origins import adopt
 from glassine.onnxio import read, resolve
 
 _KEPT_BYTES = 16 << 20
@@ -20,6 +21,8 @@ class Source:
         self._held: Graph | Path | bytes = clone(given)[0] if isinstance(given, Graph) else resolve(given)
         if isinstance(self._held, Path):
             self._held = self._held.absolute()
+        elif isinstance(self._held, Graph):
+            adopt(self._held)
         self._stamps: dict[Path, tuple[int, ...]] = {}
 
     def graph(self) -> Graph:

@@ -53,6 +53,7 @@ class Draft:
     launches: list[Launch] = field(default_factory=list)
     in_place: list[tuple[str, str]] = field(default_factory=list)
     binds: dict[Symbol, Tensor] = field(default_factory=dict)
+    operator: str = ""
     detail: str = ""
     flops: Dim = 0
     engine: str = "jit"
@@ -154,6 +155,7 @@ class Builder:
         ended = self.draft
         self.finish()
         self.draft = Draft(ended.name, dict(ended.origins), inputs=dict(ended.inputs), fusion=ended.fusion)
+        self.draft.operator = ended.operator
 
     def stash(self, dtype: DType, *shape: Dim) -> Tensor:
         """Return storage that this step writes and that a later one may `recall`."""
@@ -235,15 +237,21 @@ class Builder:
             fields |= {"in_place": tuple(draft.in_place), "engine": draft.engine}
         detail = draft.detail or ", ".join(dict.fromkeys(launch.name for launch in draft.launches))
         fields = {"inputs": tuple(draft.inputs), "outputs": tuple(draft.outputs), "detail": detail} | fields
-        origins = tuple(sorted(draft.origins, key=lambda origin: origin.index))
+        fields["operator"] = draft.operator or "Copy"
+        # The node that the step is named after leads, because errors and tables show the first.
+        origins = tuple(sorted(draft.origins, key=lambda origin: (origin.name != draft.name, origin.index)))
         self.steps.append(make(name=draft.name, origins=origins, after=tuple(draft.after), flops=draft.flops, **fields))
         return self.steps[-1]
 
     def begin(self, nodes: Sequence[Node], after: Iterable[Step]) -> None:
         """Start the step that does the work of `nodes`."""
         origins = {origin: None for node in nodes for origin in node.origins}
-        name = nodes[0].name or next((origin.name for origin in origins), nodes[0].op.name)
-        self.draft = Draft(name, origins, dict.fromkeys(after))
+        operator = nodes[0].op.name
+        # A convolution that took in the nodes after it has the name of the last of them; give it back its own.
+        namesakes = [origin.name for origin in nodes[0].origins if origin.op == operator]
+        name = namesakes[0] if namesakes and nodes[0].name not in namesakes else nodes[0].name
+        name = name or next((origin.name for origin in origins), operator)
+        self.draft = Draft(name, origins, dict.fromkeys(after), operator=operator)
 
     def _read(self, name: str) -> Tensor:
         return self.tensor(self.claim(name))

@@ -14,7 +14,7 @@ from glassine.lower.sizes import freeze, infer_and_guard, keep_guards, regions, 
 from glassine.lower.table import choose, not_computable, operands
 from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
 from glassine.passes.attention import ATTENTION
-from glassine.rewrite import RuleSet, drive, rule
+from glassine.rewrite import Report, RuleSet, drive, rule
 
 CPU_RULES: list[Any] = []
 """Rewrites that only pay on this backend. The modules that hold lowerings add theirs."""
@@ -86,7 +86,7 @@ def prepare(source: Graph, backend: str, user_passes: Iterable[Any], general: bo
     if graph.facts.optimistic and any(interpreted):
         graph = simplified(False)
     if backend != "reference":
-        freeze(graph, is_native)
+        graph.info["reports"].append(Report(journal=freeze(graph, is_native)))
         graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
         for each in regions(graph):
             keep_guards(each)

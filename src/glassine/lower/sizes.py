@@ -13,6 +13,7 @@ from glassine.guards import Guard
 from glassine.ir import Constant, Graph, Input, Node, infer, op, order
 from glassine.ir.op import INTERNAL
 from glassine.ir.sizes import complexity
+from glassine.rewrite import Rewrite
 
 _MOST_ROUNDS = 8
 
@@ -79,16 +80,17 @@ def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
         return
 
 
-def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> None:
+def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> list[Rewrite]:
     """Replace each tensor that is known in terms of sizes by `Sizes`, so that `Shape` no longer counts as a use.
 
     A control edge keeps alive the node from which a data-dependent size comes. From here on, such nodes must stay.
+    Return the journal of what that left unneeded.
     """
-    nodes = order(graph)
+    nodes, journal = order(graph), []
     binders = {found: node for node in nodes for found in node.symbols}
     for node in nodes:
         for region in node.regions if node.regions and is_native(node) else ():
-            freeze(region, is_native)
+            journal += freeze(region, is_native)
         for value in node.outputs if node.op not in (Constant, Input, Sizes) else ():
             known = value.type
             if isinstance(known, TensorType) and known.constant is None and known.sizes is not None and value.is_used:
@@ -99,7 +101,10 @@ def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> None:
                         frozen.add_control_predecessor(before)
                 graph.replace_uses(value, frozen.output)
     live = set(order(graph))
-    for node in reversed([node for node in graph if node not in live]):
+    dead = [node for node in graph if node not in live]
+    for node in reversed(dead):
         node.disconnect()
-    for node in [node for node in graph if node not in live]:
+    for node in dead:
         graph.erase(node)
+    removed = tuple(origin for node in dead for origin in node.origins)
+    return [*journal, Rewrite("freeze_sizes", (), removed, len(dead))] if dead else journal

@@ -18,7 +18,7 @@ from glassine.ir import Constant, Input, Node, Origin, Value
 from glassine.ir.order import has_side_effects
 from glassine.ir.sizes import complexity
 from glassine.rewrite.driver import Visit, tells_more
-from glassine.rewrite.edit import erase, is_needed, wait_for
+from glassine.rewrite.edit import erase, is_needed, origins_within, wait_for
 from glassine.rewrite.report import ConvergenceError
 
 _REPEATS = 32
@@ -109,9 +109,16 @@ def _commit(root: Node, replacements: Sequence[Value | None], visit: Visit) -> N
     _touch_producers(bereft, visit)
 
     twins = [heir for heir in heirs if heir.op is root.op and heir.inputs == inputs and heir.op is not Constant]
-    removed = _bequeath([root, *dead] if survives else dead, new_nodes or twins)
+    # A node copied out of a region has origins already, and does none of the work of the node that held it.
+    successors = [node for node in new_nodes if not node.origins] if new_nodes else twins
+    absorbed = [origin for node in dead for origin in node.origins] if successors and visit.explain else []
+    removed = _bequeath([root, *dead] if survives else dead, successors)
+    if within := [origin for node in dead for origin in origins_within(node)]:
+        kept = {origin for node in built if node.graph is not None for origin in (*node.origins, *origins_within(node))}
+        kept.update(origin for twin in twins for origin in origins_within(twin))
+        removed += tuple(origin for origin in within if origin not in kept)
     count = sum(node.op is not Constant for node in dead)
-    visit.record(root, removed=removed, erased=count, added=len(new_nodes))
+    visit.record(root, removed=removed, absorbed=absorbed, erased=count, added=len(new_nodes))
     if new_nodes:
         _watch_for_loop(root, new_nodes, visit)
 
@@ -131,7 +138,7 @@ def prune(candidates: Iterable[Node], visit: Visit) -> None:
     erased, _, bereft = _erase_dead([], candidates, through_control=True)
     if erased:
         _touch_producers(bereft, visit)
-        removed = tuple(origin for node in erased for origin in node.origins)
+        removed = tuple(origin for node in erased for origin in (*node.origins, *origins_within(node)))
         count = sum(node.op is not Constant for node in erased)
         visit.record(erased[0], removed=removed, erased=count)
 

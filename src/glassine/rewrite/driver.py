@@ -9,7 +9,9 @@ from __future__ import annotations
 import heapq
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -26,6 +28,20 @@ Pass: TypeAlias = "Callable[[Node, Visit], None]"
 
 It may have the attributes `roots`, the operators that it is for, and `reach`, how many levels of producers it looks at.
 """
+
+
+_Allow: TypeAlias = "Callable[[int, str, Node], bool]"
+_oversight: ContextVar[tuple[bool, _Allow | None] | None] = ContextVar("oversight", default=None)
+
+
+@contextmanager
+def overseen(*, explain: bool = False, allow: _Allow | None = None) -> Iterator[None]:
+    """Give every `drive` within the block these two options, so that a tool can look into a whole pipeline."""
+    token = _oversight.set((explain, allow))
+    try:
+        yield
+    finally:
+        _oversight.reset(token)
 
 
 def drive(
@@ -49,6 +65,7 @@ def drive(
     `explain` records near misses. `allow(index, rule, node)` is asked before each rewrite, for bisecting them.
     """
     flat = flatten(passes)
+    explain, allow = _oversight.get() or (explain, allow)
     if not flat:
         raise OptionError("the driver needs at least one pass")
     if on_limit not in ("error", "warn"):
@@ -144,21 +161,25 @@ class Visit:
 
     def mark_deleted(self, node: Node) -> None:
         """Take `node` out of the graph. Its outputs must be unused by the time that the pass returns."""
-        if node.graph is self.graph and any(value.is_used for value in node.outputs):
-            self._doomed[node] = None
-        elif node.graph is self.graph:
-            edit.erase(node)
-        elif node.graph is not None:
+        if node.graph is None or node in self._doomed:
+            return
+        if node.graph is not self.graph:
             raise GraphError(f"{node} is not in the graph being driven")
+        self.record(node, removed=(*node.origins, *edit.origins_within(node)), erased=int(node.op is not Constant))
+        if any(value.is_used for value in node.outputs):
+            self._doomed[node] = None
+        else:
+            edit.erase(node)
 
     def remove(self, node: Node, io_map: Sequence[int], *, allow_dangling: bool = False) -> None:
         """Isolate `node`, mark it deleted and ask to see its former neighbours again."""
+        if node.graph not in (None, self.graph):
+            raise GraphError(f"{node} is not in the graph being driven")
         before, after = node.predecessors, node.successors
         edit.isolate(node, io_map, allow_dangling=allow_dangling)
         self.mark_deleted(node)
         self._requests += (*before, *after)
         self.touch(after)
-        self.record(node, removed=node.origins, erased=1)
 
     def touch(self, nodes: Iterable[Node], *, downstream: bool = True) -> None:
         """Say that `nodes` changed: they are seen again, and so is each node `downstream` whose passes reach them."""
@@ -183,9 +204,18 @@ class Visit:
         run.proposals += 1
         return run.allow is None or run.allow(run.proposals - 1, self.name, node)
 
-    def record(self, node: Node, *, removed: Iterable[Origin] = (), erased: int = 0, added: int = 0) -> None:
+    def record(
+        self,
+        node: Node,
+        *,
+        removed: Iterable[Origin] = (),
+        absorbed: Iterable[Origin] = (),
+        erased: int = 0,
+        added: int = 0,
+    ) -> None:
         """Enter in the journal that the running pass rewrote `node`."""
-        self.report.journal.append(Rewrite(self.name, tuple(node.origins), tuple(removed), erased, added))
+        taken = tuple(absorbed) if self.explain else ()
+        self.report.journal.append(Rewrite(self.name, tuple(node.origins), tuple(removed), erased, added, taken))
         self._run.misses.pop((self.name, node), None)
 
     def decline(self, node: Node, reason: str) -> None:

@@ -22,6 +22,8 @@ class Rewrite:
     """How many nodes left the graph, constants aside."""
     added: int = 0
     """How many entered it, constants aside."""
+    absorbed: tuple[Origin, ...] = ()
+    """Those whose work new nodes took over. Filled only with `explain=True`."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from glassine.dims import Dim
 from glassine.errors import GlassineError, GraphError, MemoryLimitError, OptionError, RunError, RunTimeoutError
 from glassine.ir import Origin
 from glassine.ir.interpret import checkpoint
@@ -135,6 +136,10 @@ class Executor(Observable):
         """The bytes of its arenas."""
         return self._machine.arenas.size
 
+    def evaluate(self, size: Dim) -> int:
+        """Return what a symbolic size of the plan's came to in the latest run."""
+        return self._machine.evaluate(size)
+
     def run(self, *, timeout: float | None = None) -> dict[str, Any]:
         """Run on what the workspace holds. Return the plan's outputs by name, and leave them in the workspace."""
         results = dict(zip(self.plan.outputs, self.call(None, timeout)))
@@ -158,7 +163,7 @@ class Executor(Observable):
             if timeout is not None or self._timeout is not None:
                 self._set_deadline(timeout)
             self._lanes[0].frame[_PERIOD] = SIGNAL_PERIOD if get_ident() == main_thread().ident else NEVER
-            pool.reserve(self.threads)
+            pool.reserve(self.threads, self.program.worker)
             if observers or self._observers:
                 return self._run_observed(inputs, observers + self._observers)
             had_memory = machine.arenas.size

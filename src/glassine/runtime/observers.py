@@ -44,6 +44,13 @@ class Observer:
         """Called once after each `start` that returned, even if the work failed."""
 
 
+def checked(observer: Any) -> Observer:
+    """Return `observer`, or refuse it if it is none."""
+    if not isinstance(observer, Observer):
+        raise OptionError(f"an observer must be an instance of glassine.Observer, not {observer!r}")
+    return observer
+
+
 class Observable:
     """A subject of observers. Attaching and detaching are thread-safe."""
 
@@ -53,8 +60,7 @@ class Observable:
 
     def attach(self, observer: Observer, *, persist: bool = False) -> Handle:
         """Add `observer` and return a handle for `detach`. Within a callback, it lasts for the run unless `persist`."""
-        if not isinstance(observer, Observer):
-            raise OptionError(f"an observer must be an instance of glassine.Observer, not {observer!r}")
+        checked(observer)
         with _lock:
             handle = Handle(next(_handles))
             self._attached[handle], observer._subject = observer, weakref.ref(self)

@@ -44,6 +44,8 @@ class Step:
     """The nodes of the user's model whose work it does."""
     after: tuple[Step, ...] = ()
     """Earlier steps of the same plan that it waits for although no value flows."""
+    operator: str = ""
+    """The operator whose kernel it runs, after all rewrites. Elementwise ones may be fused into it."""
     detail: str = ""
     """Which kernel it got, and why."""
     flops: Any = 0
