@@ -14,10 +14,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from glassine import __version__
 from glassine.errors import GlassineError
 
 COMMANDS = (
     "run",
+    "inspect",
+    "optimize",
+    "bench",
 )  # fmt: skip
 
 USER_ERROR = 2
@@ -58,9 +62,7 @@ def _application(first_word: str) -> typer.Typer:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib import metadata
-
-        print("glassine", metadata.version("glassine"))
+        print("glassine", __version__)
         raise typer.Exit
 
 

@@ -25,7 +25,7 @@ def load_graph(source: str) -> Graph:
         return read(source)
 
 
-def compile_model(source: Any, **options: Any) -> Any:
+def compile_model(source: Any, **options: Any) -> glassine.Model:
     """Do `glassine.compile`, showing progress."""
     with progress("compiling") as report:
         return glassine.compile(source, progress=report, **options)
@@ -53,6 +53,13 @@ def parse_shapes(shapes: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
             raise OptionError(f'--shape takes a name and whole numbers, such as image=1,3,224,224, not "{text}"')
         parsed[name] = tuple(map(int, words))
     return parsed
+
+
+def parse_pins(shapes: Sequence[str] | None, graph: Graph) -> dict[str, Any]:
+    """Return `--shape` as `compile` takes it: a shape for each input, and a number for each named size."""
+    inputs = {value.name for value in graph.inputs}
+    parsed = parse_shapes(shapes)
+    return {name: sizes[0] if len(sizes) == 1 and name not in inputs else sizes for name, sizes in parsed.items()}
 
 
 def read_inputs(inputs: Sequence[str] | None, graph: Graph) -> dict[str, np.ndarray]:

@@ -19,6 +19,7 @@ from glassine.dtypes import MapType, OptionalType, SequenceType, TensorType, Typ
 from glassine.errors import GlassineError, InputError, MemoryLimitError, OptionError, did_you_mean
 from glassine.guards import Guard
 from glassine.ir import Graph, Node, Value
+from glassine.ir.sizes import Facts
 from glassine.runtime.resources import default_memory_limit
 
 Shapes = Mapping[str, int | Sequence[int]]
@@ -47,7 +48,9 @@ def seeded_feed(
     sizes = {symbol: size for x in wanted for symbol, size in _usual_sizes(types[x.name]).items()}
     sizes |= {symbol: size for symbol in sizes for other, size in fixed.items() if other.name == symbol.name} | fixed
     if free := [symbol for symbol in sizes if symbol not in fixed]:
-        _satisfy(list(_guards(_specialized(graph, given | settings))), sizes, free)
+        guards = list(_guards(_specialized(graph, given | settings)))
+        _satisfy(guards, sizes, free)
+        _satisfy([guard for guard in guards if not guard.assumed], sizes, free)  # a bet may be lost; a demand may not
     tensors = [t.substitute(sizes) for t in types.values() if isinstance(t, TensorType) and t.known_shape]
     length = next((t.shape[1] for t in tensors if t.rank > 1 and isinstance(t.shape[1], int)), 1)
 
@@ -147,11 +150,10 @@ def _setting(value: Value) -> np.ndarray | None:
 
 
 def _specialized(graph: Graph, known: Mapping[str, Any]) -> Graph:
-    """Return `graph` typed with the contents of its single-element inputs, so that its branches are decided."""
+    """Return `graph` typed with the compiler's bets, and with its single-element inputs, which decide its branches."""
     scalars = {name: x for name, x in known.items() if isinstance(x, np.ndarray) and x.size == 1}
-    if not scalars:
-        return graph
     copy, _ = ir.clone(graph)
+    copy.facts = Facts(optimistic=True)
     for value in copy.inputs:
         if value.name in scalars and value.type == TensorType.of(scalars[value.name]):
             value.type = TensorType.of(scalars[value.name])

@@ -1,0 +1,138 @@
+"""`glassine bench`."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from glassine.cli.loading import compile_model, load_graph, make_feed
+from glassine.cli.options import Backend, Inputs, Json, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.peers import Peer, parse_peers, time_runs
+from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
+from glassine.errors import OptionError, RunError
+from glassine.insight.agreement import Standard, relative_error
+from glassine.onnxio import resolve
+from glassine.runtime.resources import default_threads
+
+_ROUNDS = 3
+_PAUSE_SECONDS = 0.1  # for the last engine's threads to stop spinning
+
+
+@dataclass
+class _Entrant:
+    """An engine and what was measured of it. Durations are those of its best round."""
+
+    time_runs: Callable[[float], list[float]]
+    load: float = 0.0
+    error: float | None = None
+    failure: str = ""
+    durations: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.durations) if self.durations else math.inf
+
+
+def command(
+    source: Source,
+    against: Annotated[
+        list[str] | None, Option(metavar="onnxruntime,openvino", help="Race these, and compare results.")
+    ] = None,
+    seconds: Annotated[float, Option(metavar="S", help="How long to run each engine.")] = 3.0,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    precision: Precision = "f32",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Time a model, alone or against other runtimes.
+
+    Engines take turns for three rounds, and each is judged by the median of its best round.
+    """
+    if not 0 <= seconds < math.inf:
+        raise OptionError(f"--seconds must be 0 or more, not {seconds}")
+    peers, threads = parse_peers(against or ()), threads or default_threads()
+    graph = load_graph(source)
+    feed, standard = make_feed(graph, inputs, shapes, seed), Standard.of(graph, precision)
+    del graph
+    began = time.perf_counter()
+    model = compile_model(source, threads=threads, precision=precision, backend=backend)
+    entrants = {"glassine": _Entrant(partial(time_runs, model.run, feed), time.perf_counter() - began)}
+
+    with ExitStack() as processes, progress("warming up") as report:
+        ours = list(model.run(feed).values())
+        for name in peers:
+            report(f"loading the model in {name}", 0, 1)
+            peer = processes.enter_context(Peer(name))
+            entrant = entrants[name] = _Entrant(peer.time_runs)
+            try:
+                entrant.load, theirs = peer.start(str(resolve(source)), threads, feed)
+                entrant.error = relative_error(ours, theirs)
+            except RunError as error:
+                entrant.failure = str(error)
+        turns = [name for start in range(_ROUNDS) for name in np.roll(list(entrants), -start).tolist()]
+        for done, name in enumerate(turns):
+            report(f"timing {name}", done, len(turns))
+            time.sleep(_PAUSE_SECONDS if peers else 0)
+            _take_turn(entrants[name], seconds / _ROUNDS, is_peer=name in peers)
+
+    engines = {name: _figures(entrant, entrants["glassine"], standard) for name, entrant in entrants.items()}
+    if json:
+        types = {name: describe(value) for name, value in feed.items()}
+        print_json({"inputs": types, "threads": threads, "precision": precision, "engines": engines})
+    else:
+        _print(engines, f"{threads} thread{'s' * (threads > 1)}, {precision}")
+
+
+def _take_turn(entrant: _Entrant, seconds: float, *, is_peer: bool) -> None:
+    if entrant.failure:
+        return
+    try:
+        durations = entrant.time_runs(seconds)
+    except RunError as error:
+        if not is_peer:
+            raise
+        entrant.failure = str(error)
+    else:
+        if statistics.median(durations) < entrant.median:
+            entrant.durations = durations
+
+
+def _figures(entrant: _Entrant, ours: _Entrant, standard: Standard) -> dict[str, Any]:
+    if entrant.failure:
+        return {"failure": entrant.failure}
+    least, p90 = np.percentile(entrant.durations, [0, 90])
+    seconds = {"load": entrant.load, "min": least, "median": entrant.median, "p90": p90}
+    figures = {"seconds": seconds, "runs": len(entrant.durations)}
+    if entrant.error is None:
+        return figures
+    verdict = standard.verdict(entrant.error)
+    return figures | {"speedup": entrant.median / ours.median, "error": entrant.error, "results": verdict}
+
+
+def _print(engines: dict[str, dict[str, Any]], conditions: str) -> None:
+    rows = []
+    for name, figures in engines.items():
+        if "failure" not in figures:
+            row = [name, *map(format_seconds, figures["seconds"].values()), figures["runs"], "", ""]
+            if "error" in figures:
+                row[-2:] = f"{figures['speedup']:.2f}x", f"{figures['results']} (relative error {figures['error']:.1e})"
+            rows.append(row)
+    headings = ["Engine", "Load", "Min", "Median", "90%", "Runs", "glassine's speed", "Results"]
+    columns = len(headings) if len(rows) > 1 else -2
+    print_table(headings[:columns], [row[:columns] for row in rows], "<>>>>>>")
+    for name, figures in engines.items():
+        if "failure" in figures:
+            print(f"{name} failed: {figures['failure']}")
+    print(f"{conditions}; the best of {_ROUNDS} rounds.")
