@@ -1,0 +1,46 @@
+# Each target sets up what it needs in a virtual environment; only Python 3.11 or later is required.
+#   make run                   embed a few sentences with MiniLM
+#   make run MODEL=file.onnx   run a model of your own on seeded inputs
+#   make test                  lint, types, layers and tests
+#   make bench                 race ONNX Runtime and OpenVINO
+# ARGS="..." is passed on to the example, `glassine run`, pytest or the benchmark.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: run test lint bench clean
+.PRECIOUS: $(VENV)/installed-%
+
+run: $(VENV)/installed-examples
+ifdef MODEL
+	@$(BIN)/glassine run "$(MODEL)" $(ARGS)
+else
+	@$(BIN)/python examples/similarity.py $(ARGS)
+endif
+
+# Every core has a worker already, so NumPy's own threads would only get in the way.
+test: lint
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+lint: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .*_cache build dist
+
+$(VENV)/installed-%: pyproject.toml | $(VENV)/created
+	@echo "Installing glassine with its extras for '$*' in $(VENV) ..."
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*,onednn]"
+	@touch $@
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("glassine needs Python 3.11 or later; name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
