@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import DType, MapType, OptionalType, SequenceType, TensorType, Type
 from glassine.errors import ModelError, UnsupportedError
+from glassine.ir.op import Op
 from glassine.onnxio import proto
 from glassine.onnxio.proto import AttributeProto, Dimension, GraphProto, SparseTensorProto, TensorProto, TypeProto
 from glassine.onnxio.tensors import MAX_RANK
@@ -110,6 +112,25 @@ def _read_element(held: Any) -> Any:
     if isinstance(held, TypeProto):
         return read_type(held, "type") or held
     return held.array if isinstance(held, TensorProto) else held
+
+
+def has_default(op: Op, name: str, value: Any) -> bool:
+    """Say whether `value` is what the attribute `name` of `op` means when it is left out."""
+    default = op.schema.defaults.get(name) if op.schema else None
+    if value is None or value is default:
+        return True
+    return isinstance(value, int | float | str | tuple) and isinstance(default, type(value)) and value == default
+
+
+@functools.lru_cache(4096)
+def kind_of(op: Op, name: str) -> int:
+    """Return `FLOAT` or `FLOATS` if `op` declares so, since a whole number given for those looks like an integer."""
+    if op.schema is None:
+        return 0
+    declared = str(getattr(op.schema.infer, "__annotations__", {}).get(name, ""))
+    if "[float" in declared or declared.startswith("Floats"):
+        return FLOATS
+    return FLOAT if declared.startswith("float") or isinstance(op.schema.defaults.get(name), float) else 0
 
 
 def write_attribute(name: str, value: Any, kind: int = 0) -> AttributeProto:

@@ -16,8 +16,8 @@ NEWEST = {"": 29, ML: 5, "ai.onnx.preview": 1}
 CONTROL_EDGES = "glassine.control_edges"
 """The key, in a graph's metadata, of a JSON list of [before, after], each "node:NAME" or "value:NAME"."""
 
-ORIGINS = "glassine.origins"
-"""The key, in a node's metadata, of a JSON list of the names of the nodes whose work it does."""
+DOC_STRING = "doc_string"
+"""The key under which a node's metadata holds its documentation."""
 
 
 class Entry(Message):

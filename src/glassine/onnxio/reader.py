@@ -22,6 +22,7 @@ from glassine.onnxio import functions, wire
 from glassine.onnxio.attributes import ELEMENT_TYPES, read_attribute, read_type
 from glassine.onnxio.proto import (
     CONTROL_EDGES,
+    DOC_STRING,
     NEWEST,
     AttributeProto,
     FunctionProto,
@@ -39,9 +40,6 @@ from glassine.onnxio.source import load, resolve
 from glassine.onnxio.tensors import densify
 from glassine.onnxio.upgrade import Call, upgrade
 from glassine.onnxio.wire import MAX_NESTING
-
-DOC_STRING = "doc_string"
-"""The key under which a node's metadata holds its documentation."""
 
 _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}

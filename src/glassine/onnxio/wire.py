@@ -95,14 +95,14 @@ def decode(cls: type[M], data: Any, bulky: list[Any] | None = None) -> M:
             if key > 127:
                 key, at = _read_varint(data, at - 1)
             start, wire = at, key & 7
-            if wire == _DELIMITED or wire == _VARINT:
+            if wire == _DELIMITED or wire == _VARINT:  # noqa: SIM109  (the hottest line of loading)
                 value = data[at]
                 at += 1
                 if value > 127:
                     value, at = _read_varint(data, at - 1)
                 if wire == _DELIMITED:
                     start, at = at, at + value
-            elif wire == _FIXED32 or wire == _FIXED64:
+            elif wire in (_FIXED32, _FIXED64):
                 at += 4 if wire == _FIXED32 else 8
             else:
                 raise Malformed(f"byte {at - 1} starts no field")
@@ -148,7 +148,7 @@ def decode(cls: type[M], data: Any, bulky: list[Any] | None = None) -> M:
     except IndexError:
         raise Truncated(f"it ends in the middle of a number, after {size:,} bytes") from None
     finally:
-        del parse  # it refers to itself, and the cycle would keep `data` and the tensors alive
+        parse = None  # type: ignore[assignment]  # it refers to itself, and that cycle would keep `data` alive
 
 
 def _read_varint(data: Any, at: int) -> tuple[int, int]:
