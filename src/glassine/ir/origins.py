@@ -32,7 +32,7 @@ def adopt(graph: Graph) -> None:
 
 
 def select(patterns: str | Iterable[str], names: Collection[str], kind: str) -> list[str]:
-    """Return the `names` that each pattern stands for: itself if it is one, and else those that it matches as a glob."""
+    """Return the `names` that each pattern stands for: itself if it is one, else those that it matches as a glob."""
     chosen: dict[str, None] = {}
     for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
         if not isinstance(pattern, str):

@@ -1,0 +1,123 @@
+"""What became of each node of the user's model. A model keeps no journal, so the passes are run again to get one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from glassine.api import Model
+from glassine.api.compiler import Recipe
+from glassine.errors import OptionError
+from glassine.ir import Constant, Graph, Node, Origin, order
+from glassine.ir.origins import origins_of
+from glassine.lower.sizes import Sizes
+from glassine.rewrite import NearMiss, Rewrite
+from glassine.rewrite.driver import overseen
+from glassine.runtime import Plan, Step
+
+_FOLDERS = ("fold_constants", "expand_constants", "freeze_sizes")
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What became of one node of the user's model."""
+
+    node: Origin
+    status: Literal["step", "constant", "view", "folded", "removed", "lost"]
+    """A "view" only changes how memory is read. "lost" means that no record tells, and is a fault of the compiler's."""
+    by: str = ""
+    """The step that does its work, or the pass that folded or removed it."""
+
+    def __str__(self) -> str:
+        return {
+            "step": f'runs in step "{self.by}"',
+            "constant": "is a constant",
+            "view": "only changes how memory is read, and needs no step",
+            "folded": f"was folded by {self.by}",
+            "removed": f"was removed by {self.by}",
+            "lost": "cannot be traced",
+        }[self.status]
+
+
+def recipe_of(model: Any) -> Recipe:
+    """Return what `model` was compiled from, and how."""
+    if not isinstance(model, Model):
+        raise OptionError(f"this takes a compiled model, not {type(model).__name__}; make one with glassine.compile")
+    return model._recipe
+
+
+class History:
+    """The user's graph, the `plan` that it became, and the rewrites between them."""
+
+    def __init__(self, model: Model, plan: Plan | None = None, *, explain: bool = False) -> None:
+        recipe = recipe_of(model)
+        self.source, self.plan = recipe.graph(), plan or model.plan
+        with overseen(explain=explain):
+            self.prepared = recipe.prepared(self.source, general=self.plan is not model.plan)
+        reports = self.prepared.info["reports"]
+        self.journal: list[Rewrite] = [rewrite for report in reports for rewrite in report.journal]
+        self.near_misses: list[NearMiss] = [miss for report in reports for miss in report.near_misses]
+
+    @cached_property
+    def nodes(self) -> dict[Origin, Node]:
+        """The node that each origin was read as. Where it became several, the last."""
+        return {origin: node for node in self.source.walk() for origin in node.origins}
+
+    @cached_property
+    def fates(self) -> list[Fate]:
+        """The fate of every node, in the order of the file."""
+        found: dict[Origin, Fate] = {}
+        for fate in self._evidence():
+            found.setdefault(fate.node, fate)
+        for node in self.source.walk():  # owners come before what they hold
+            owner = next((found[origin] for origin in node.origins if origin in found), None)
+            for origin in _held_by(node) if owner else ():
+                assert owner is not None
+                found.setdefault(origin, Fate(origin, owner.status, owner.by))
+        return [found.get(origin) or self._unrecorded(origin) for origin in origins_of(self.source)]
+
+    def _evidence(self) -> Iterator[Fate]:
+        """Yield what the records say, the most telling first."""
+        yield from (Fate(origin, "constant") for origin in origins_of(self.source) if origin.op == Constant.name)
+        for step in sorted(self.plan.walk(), key=_is_copy):
+            yield from (Fate(origin, "step", step.name) for origin in step.origins)
+        yield from _without_steps(self.prepared)
+        for rewrite in self.journal:
+            status: Any = "folded" if rewrite.rule in _FOLDERS else "removed"
+            yield from (Fate(origin, status, rewrite.rule) for origin in rewrite.removed)
+
+    def _unrecorded(self, origin: Origin) -> Fate:
+        return Fate(origin, "lost") if origin in self.nodes else Fate(origin, "removed", "the reader")
+
+
+def _is_copy(step: Step) -> bool:
+    return step.operator == "Copy"
+
+
+def _held_by(node: Node) -> Iterator[Origin]:
+    return (origin for region in node.regions for inner in region for origin in inner.origins)
+
+
+_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "StopGradient", "Transpose", "Expand", "Slice"}
+_VIEWS |= {"Split", "ConstantOfShape"}
+
+
+def _without_steps(graph: Graph) -> Iterator[Fate]:
+    """Yield the fates of the nodes that outlive the passes and yet need no step."""
+    live = set(order(graph))
+    for node in graph:
+        if node not in live:
+            yield from (Fate(origin, "removed", "remove_dead_code") for origin in node.origins)
+        elif node.op is Sizes or node.op is Constant:
+            rule = "freeze_sizes" if node.op is Sizes else "fold_constants"
+            yield from (Fate(origin, "folded", rule) for origin in node.origins)
+        elif node.op.name in _VIEWS:
+            yield from (Fate(origin, "view") for origin in node.origins)
+        for region in node.regions:
+            if "error" in region.info:
+                inner = (origin for held in region.walk() for origin in held.origins)
+                yield from (Fate(origin, "removed", "type inference, which rules its branch out") for origin in inner)
+            else:
+                yield from _without_steps(region)

@@ -1,0 +1,187 @@
+"""Where the time goes: each step timed natively, in the names of the user's model."""
+
+from __future__ import annotations
+
+import html
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from glassine.api import Model
+from glassine.errors import OptionError
+from glassine.insight.history import Fate, History, recipe_of
+from glassine.insight.memory import Memory, Meter
+from glassine.ir import Origin
+from glassine.ir.scopes import scope_of
+from glassine.runtime import Executor, Observer, Plan, Span, Step
+from glassine.runtime.machine import clock
+
+GROUPINGS = ("step", "operator", "scope")
+
+_BUDGET, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
+"""Unless told how often, it runs for about so many nanoseconds, within these bounds."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a step, or a group of steps, costs in one run."""
+
+    name: str
+    seconds: float
+    """For a step, the median over the runs. A branch or a loop does not include the steps in it."""
+    share: float
+    """Of the time of all steps."""
+    flops: int
+    bytes: int
+    """Of its inputs, weights and outputs."""
+    calls: int
+    nodes: tuple[Origin, ...]
+    """The nodes of the user's model whose work it does."""
+    operator: str = ""
+    kernel: str = ""
+    scope: tuple[str, ...] = ()
+
+    @property
+    def gflops(self) -> float:
+        """Its speed in GFLOP/s."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The result of `profile`."""
+
+    seconds: float
+    """The median time of a run, from the checked inputs to the copied outputs."""
+    runs: int
+    threads: int
+    peak_gflops: float
+    """What this machine's f32 multiply-adds reach on that many threads."""
+    steps: tuple[Cost, ...] = field(repr=False)
+    """In the order of `plan.walk()`."""
+    fates: tuple[Fate, ...] = field(repr=False)
+    """What became of every node of the user's model."""
+    memory: Memory = field(repr=False)
+    timeline: tuple[Span, ...] = field(repr=False)
+    """The steps of the median run, in nanoseconds from its start."""
+    plan: Plan = field(repr=False)
+
+    @property
+    def accounted(self) -> float:
+        """The share of the model's nodes whose fate is known."""
+        return sum(fate.status != "lost" for fate in self.fates) / len(self.fates) if self.fates else 1.0
+
+    def grouped(self, by: str = "step", depth: int = 3) -> list[Cost]:
+        """Return the costs by "step", "operator" or name "scope" down to `depth`, the slowest first."""
+        if by not in GROUPINGS:
+            raise OptionError(f'costs are grouped by "step", "operator" or "scope", not by {by!r}')
+        costs = [cost for cost in self.steps if cost.calls]
+        if by != "step":
+            groups: dict[str, list[Cost]] = {}
+            for cost in costs:
+                name = cost.operator if by == "operator" else "/" + "/".join(cost.scope[:depth])
+                groups.setdefault(name, []).append(cost)
+            costs = list(itertools.starmap(_total, groups.items()))
+        return sorted(costs, key=lambda cost: -cost.seconds)
+
+    def trace(self) -> dict[str, Any]:
+        """Return the median run in the Trace Event format. Saved as JSON, it opens in Perfetto."""
+        lanes = sorted({span.lane for span in self.timeline})
+        events = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": f"thread {n}"}} for n in lanes]
+        for step, lane, start, end in self.timeline:
+            details = {"kernel": step.detail, "nodes": list(map(str, step.origins))}
+            times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+            events.append({"ph": "X", "name": step.name, "cat": step.operator, "tid": lane, "args": details, **times})
+        return {"traceEvents": [{"pid": 1, **event} for event in events], "displayTimeUnit": "ms"}
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Iterable[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        rows = [row("th", ["Step", "Operator", "ms", "Share", "GFLOP/s", "Of peak", "MB", "Kernel"])]
+        for cost in (slowest := self.grouped())[:20]:
+            speeds = f"{cost.gflops:.1f}", f"{cost.gflops / self.peak_gflops:.0%}", f"{cost.bytes / 1e6:.2f}"
+            times = f"{cost.seconds * 1e3:.3f}", f"{cost.share:.1%}"
+            rows.append(row("td", [cost.name, cost.operator, *times, *speeds, cost.kernel]))
+        caption = f"{self.seconds * 1e3:.3f} ms a run; the slowest {len(rows) - 1} of {len(slowest)} steps"
+        return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
+
+
+def _total(name: str, costs: Sequence[Cost]) -> Cost:
+    sums = {key: sum(getattr(cost, key) for cost in costs) for key in ("seconds", "share", "flops", "bytes", "calls")}
+    return Cost(name, **sums, nodes=tuple(dict.fromkeys(node for cost in costs for node in cost.nodes)))
+
+
+class Stopwatch(Observer):
+    """Has the executor time the steps of a run natively. No step stops for it."""
+
+    executor: Executor
+    spans: list[Span]
+    began = ended = 0
+
+    def start(self, running: Executor) -> None:
+        self.executor, self._timing = running, ExitStack()
+        self.spans = self._timing.enter_context(running.timing())
+        self.began = clock()
+
+    def stop(self, running: Executor) -> None:
+        self.ended = clock()
+        self._timing.close()
+
+    @property
+    def elapsed(self) -> int:
+        """The nanoseconds of the whole run."""
+        return self.ended - self.began
+
+
+def profile(model: Model, feed: Mapping[str, Any], *, runs: int | None = None) -> Profile:
+    """Time each step of `model` on `feed`, after one run to warm up. By default it runs for about a second."""
+    from glassine.kernels.peak import measure_gflops
+
+    threads = recipe_of(model).options.threads
+    if runs is not None and (not isinstance(runs, Integral) or runs < 1):
+        raise OptionError(f"runs must be a whole number, 1 or more, not {runs!r}")
+    model.run(feed)
+    watches: list[Stopwatch] = []
+    deadline = clock() + _BUDGET
+    while len(watches) < (runs or _FEWEST_RUNS) or (not runs and len(watches) < _MOST_RUNS and clock() < deadline):
+        watches.append(Stopwatch())
+        model.run(feed, observers=watches[-1:])
+    typical = sorted(watches, key=lambda watch: watch.elapsed)[len(watches) // 2]
+    history, meter = History(model, typical.executor.plan), Meter(typical.executor)
+
+    times = [_own_times(watch.spans, history.plan) for watch in watches]
+    medians = {step: statistics.median(run[step] for run in times) for step in history.plan.walk()}
+    calls, total = Counter(span.step for span in typical.spans), sum(medians.values()) or 1
+
+    def cost(step: Step) -> Cost:
+        lead = history.nodes.get(step.origins[0]) if step.origins else None
+        work = meter.count(step.flops) * calls[step], meter.traffic(step) * calls[step]
+        about = step.origins, step.operator, step.detail, scope_of(lead) if lead else ()
+        return Cost(step.name, medians[step] / 1e9, medians[step] / total, *work, calls[step], *about)
+
+    return Profile(
+        seconds=typical.elapsed / 1e9,
+        runs=len(watches),
+        threads=threads,
+        peak_gflops=measure_gflops(threads),
+        steps=tuple(map(cost, medians)),
+        fates=tuple(history.fates),
+        memory=meter.memory(calls),
+        timeline=tuple(s._replace(start=s.start - typical.began, end=s.end - typical.began) for s in typical.spans),
+        plan=history.plan,
+    )
+
+
+def _own_times(spans: Iterable[Span], plan: Plan) -> Counter[Step]:
+    """Add up each step's nanoseconds, less those of the steps nested in it."""
+    whole: Counter[Step] = Counter()
+    for span in spans:
+        whole[span.step] += span.end - span.start
+    nested = {step: sum(whole[inner] for region in step.regions for inner in region.steps) for step in plan.walk()}
+    return whole - Counter(nested)
