@@ -1,6 +1,7 @@
 """Plans of native steps, written by hand: sizes, reuse of memory, regions and the native scheduler."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def rows(count):
 
 def chain(length, kind="serial"):
     names = ["x", *(f"v{index}" for index in range(length))]
-    steps = tuple(step(a, "x", y) for a, y in zip(names, names[1:]))
+    steps = tuple(step(a, "x", y) for a, y in itertools.pairwise(names))
     return Plan(steps=steps, inputs=("x",), outputs=(names[-1],), slots=slots(*names), executor=kind)
 
 

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from typing import Any
 
 from glassine.errors import UnsupportedError
+from glassine.jit import loader
 from glassine.jit.emitter import ENTRY, Emitter
 from glassine.jit.targets import Target
 
@@ -35,7 +36,7 @@ class Code:
 
     def __init__(self, key: str, target: Target, callees: tuple[Code, ...], text: str, image: bytes) -> None:
         self.key, self.target, self.callees, self._text, self._image = key, target, callees, text, image
-        self._library: Any = None
+        self._loaded: tuple[Any, int] | None = None
 
     @staticmethod
     def of(active: Emitter) -> Code:
@@ -62,10 +63,11 @@ class Code:
     @property
     def address(self) -> int:
         """Where the function is, for as long as this object lives."""
-        if self._library is None:
+        if self._loaded is None:
             with _lock:
-                self._library = self._library or _link(self.image, {code.symbol: code.address for code in self.callees})
-        return int(self._library[ENTRY])
+                imports = _imports() | {code.symbol: code.address for code in self.callees}
+                self._loaded = self._loaded or loader.load(self.image, ENTRY, imports) or _link(self.image, imports)
+        return self._loaded[1]
 
     def pin(self) -> int:
         """Return the address, and keep the code loaded to the very end: a thread may be in it as Python shuts down."""
@@ -128,22 +130,26 @@ def _optimised(text: str, target: Target) -> Any:
 
 
 @functools.cache
-def _linker() -> tuple[Any, dict[str, int]]:
+def _imports() -> dict[str, int]:
     library = ctypes.CDLL(None) if os.name == "posix" else ctypes.CDLL("ucrtbase")
     found = {name: getattr(library, name) for name in _IMPORTS if hasattr(library, name)}
-    addresses = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in found.items()}
+    return {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in found.items()}
+
+
+@functools.cache
+def _linker() -> Any:
     linker = _llvm().create_lljit_compiler(suppress_errors=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # it must outlive pinned code
-    return linker, addresses
+    return linker
 
 
-def _link(image: bytes, callees: dict[str, int]) -> Any:
-    linker, imports = _linker()
+def _link(image: bytes, imports: dict[str, int]) -> tuple[Any, int]:
     builder = _llvm().JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
-    for name, address in (imports | callees).items():
+    for name, address in imports.items():
         if name.encode() in image:
             builder.import_symbol(name, address)
     try:
-        return builder.link(linker, f"kernel{next(_libraries)}")
+        library = builder.link(_linker(), f"kernel{next(_libraries)}")
     except RuntimeError as error:
         raise UnsupportedError(f"a kernel needs a routine that this machine lacks: {error}") from error
+    return library, int(library[ENTRY])

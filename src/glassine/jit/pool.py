@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from glassine.dtypes import i64
+from glassine.jit.compiler import Code
 from glassine.jit.control import branch, call, forever, give, loop, variable, when
 from glassine.jit.launch import routine
 from glassine.jit.numbers import Number, at_least, at_most, clamp, select
@@ -98,7 +99,8 @@ def _work(pool: Tensor, me: Any, threads: Number) -> None:
 
 
 @routine
-def _serve(address: Number) -> None:
+def serve(address: Number) -> None:
+    """The life of the worker whose seat is at `address`."""
     seat = memory(address)
     pool = memory(seat[_POOL])
     with forever():
@@ -161,8 +163,11 @@ class Pool:
         for word, name in ((_ACQUIRE, "PyThread_acquire_lock"), (_RELEASE, "PyThread_release_lock")):
             self._words[word] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
 
-    def reserve(self, threads: int) -> None:
-        """Have workers enough for jobs of `threads` threads, the caller included. Call it before `dispatch`."""
+    def reserve(self, threads: int, worker: Code | None = None) -> None:
+        """Have workers enough for jobs of `threads` threads, the caller included. Call it before `dispatch`.
+
+        `worker` is the code of `serve`, if the caller has it compiled already.
+        """
         if threads <= self.threads:
             return
         with self._lock:
@@ -173,7 +178,7 @@ class Pool:
                 self._words[[seat + _LOCK, seat + _POOL, seat + _INDEX]] = lock, self.address, index
                 if index:  # if the system refuses a thread, the others steal its share
                     start = _python("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
-                    start(_serve().pin(), self.address + 8 * seat)
+                    start((worker or serve()).pin(), self.address + 8 * seat)
                 self.threads = index + 1
 
 

@@ -13,9 +13,10 @@ from glassine.dims import Dim
 from glassine.dtypes import TensorType
 from glassine.errors import GraphError, OptionError
 from glassine.jit.launch import Address, Launch
+from glassine.jit.pool import dispatch, serve
 from glassine.runtime import scheduler
 from glassine.runtime.assembly import Assembly, Tables
-from glassine.runtime.instructions import Described, Fixed, Opcode
+from glassine.runtime.instructions import Described, Fixed, Opcode, interpret
 from glassine.runtime.liveness import storage_of
 from glassine.runtime.plan import IfStep, LoopStep, NativeStep, Plan, Slot, Step
 from glassine.runtime.program import Compute, Edge, Failed, Member, Poll, Program, Stretch
@@ -34,6 +35,7 @@ def assemble(plan: Plan) -> Program:
     for region in (region for step in steps for region in step.regions):
         slots.update(region.slots)
     writer = Writer()
+    writer.code(Fixed.DISPATCH, dispatch())
     tables = Tables(slots, steps, writer.allocate(*[0] * 2 * len(steps)), plan.executor == "dag")
     assembly = Assembly(plan, writer, tables)
     inputs = tuple(map(assembly.arrival, (*plan.inputs, *_unwritten(plan, slots, set(plan.inputs)))))
@@ -49,7 +51,7 @@ def assemble(plan: Plan) -> Program:
         plan, instructions, requests, np.array(writer.registers, np.int64), np.array(writer.pointers, np.int64),
         tuple(writer.codes), tables.launches, tuple(steps), tables.flags, slots, inputs, writer.symbols,
         tables.addresses, tables.constants(), tables.homes, frozenset(tables.borrowed), tuple(writer.arenas),
-        tuple(tables.transient),
+        tuple(tables.transient), interpret(), serve(),
     )  # fmt: skip
 
 

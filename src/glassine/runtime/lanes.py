@@ -9,7 +9,7 @@ import numpy as np
 
 from glassine.jit.direct import aligned
 from glassine.runtime.arenas import address_of
-from glassine.runtime.instructions import LOG_ENTRIES, NEVER, Frame, interpret
+from glassine.runtime.instructions import LOG_ENTRIES, NEVER, Frame
 from glassine.runtime.machine import Machine
 from glassine.runtime.observers import Observer
 from glassine.runtime.plan import Step
@@ -31,10 +31,10 @@ class Lane:
     """A frame of the interpreter, the steps that are open in it, and its log of times."""
 
     def __init__(self, machine: Machine, number: int, threads: int) -> None:
-        self.number, self._program, self._code = number, machine.program, interpret()
+        self.number, self._program = number, machine.program
         words = aligned(len(Frame), np.int64)
         self.frame, self.address = memoryview(words), address_of(words)
-        self.resume = _SIGNATURE(self._code.address)
+        self.resume = _SIGNATURE(machine.program.interpreter.address)
         """Takes `address` and a position, and runs with the GIL released."""
         self.open: list[tuple[int, list[Observer]]] = []
         """The observed steps that have started, outermost first, each with the observers that are owed a stop."""

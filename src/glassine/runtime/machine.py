@@ -15,7 +15,7 @@ from glassine.dtypes import TensorType
 from glassine.errors import RunError, ShapeError
 from glassine.jit import Tensor
 from glassine.jit.direct import aligned
-from glassine.jit.pool import dispatch, pool
+from glassine.jit.pool import pool
 from glassine.runtime.arenas import Arenas, address_of
 from glassine.runtime.instructions import NEVER, Fixed
 from glassine.runtime.program import Arrival, Grow, Program
@@ -43,14 +43,13 @@ class Machine:
         """The bytes of the arrays that Python steps have given and that are still live."""
         self._views: dict[str, np.ndarray] = {}
         self._views_epoch = -1
-        self._dispatch = dispatch()
         words = aligned(len(program.registers), np.int64)
         self.address = address_of(words)
         words[:] = program.registers
         words[program.pointers] += self.address
         self.registers = r = memoryview(words)
         r[Fixed.THREADS], r[Fixed.DEADLINE], r[Fixed.SCRATCH_CAPACITY] = threads, NEVER, -1
-        r[Fixed.POOL], r[Fixed.DISPATCH], r[Fixed.YIELD] = pool.address, self._dispatch.address, _libc("sched_yield")
+        r[Fixed.POOL], r[Fixed.YIELD] = pool.address, _libc("sched_yield")
         r[Fixed.CLOCK], r[Fixed.CLOCK_ID] = _libc("clock_gettime"), time.CLOCK_MONOTONIC
         for register, code in program.codes:
             r[register] = code.address

@@ -17,7 +17,7 @@ from glassine.runtime.writer import Segment, Writer
 CANDIDATES = 64
 """Only so many of the buffers freed last are considered, which keeps planning linear."""
 WARM = 2
-"""A buffer freed later, and so likelier to be in the cache, is preferred to the best fit up to this many times its size."""
+"""A buffer freed later, so likelier to be cached, is preferred to the best fit up to this many times its size."""
 WASTE = 8
 """A value does not take a buffer this many times its size: it would keep a large value out."""
 SMALL = 4096

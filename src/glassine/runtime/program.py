@@ -127,3 +127,6 @@ class Program:
     arenas: tuple[int, ...]
     transient: tuple[str, ...]
     """The slots that Python steps fill and that no value stays in after a run."""
+    interpreter: Code
+    worker: Code
+    """What the pool's threads run. With these two, a program that is read from disk needs no compiler."""
