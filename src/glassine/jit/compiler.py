@@ -21,7 +21,7 @@ KEPT = 512
 
 # All that code may call. Anything else is refused at link time, where a missing symbol would otherwise crash later.
 _MATH = ("sin", "cos", "sincos", "pow", "fmod", "exp", "exp2", "log", "tanh", "erf", "floor", "ceil", "trunc", "rint")
-_IMPORTS = ("memcpy", "memmove", "memset", *_MATH, *(f"{name}f" for name in _MATH))
+_IMPORTS = ("memcpy", "memmove", "memset", "getentropy", *_MATH, *(f"{name}f" for name in _MATH))
 
 _lock = threading.RLock()
 _recent: OrderedDict[str, Code] = OrderedDict()
