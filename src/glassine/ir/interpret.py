@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -24,6 +25,12 @@ deputy: ContextVar[Callable[[Graph, Sequence[Any]], list[Any] | None] | None] = 
 """Offered each run of a region, so that a tool can follow the references into branches and loops. `None` declines."""
 
 
+@functools.singledispatch
+def call_kernel(kernel: Any, node: Node, inputs: Sequence[Any], types: Sequence[Any]) -> Any:
+    """Apply a CPU kernel to arrays, given the types of its results. A backend registers its own kind of kernel."""
+    return kernel(*inputs, **node.attributes)
+
+
 def evaluate(node: Node, inputs: Sequence[Any]) -> list[Any]:
     """Return the outputs of `node` for these inputs. Any failure is a `GlassineError` that names the node.
 
@@ -35,11 +42,11 @@ def evaluate(node: Node, inputs: Sequence[Any]) -> list[Any]:
         raise UnsupportedError(f"{node} has no kernel for the CPU")
     types: list[Any] = [TensorType.of(x) if isinstance(x, np.ndarray) else None for x in inputs]
     only_tensors = all((t is None) == (value is None) for t, value in zip(types, node.inputs))
-    if only_tensors and node.op.schema and node.op.schema.infer and not node.regions:
-        apply_rule(Scope(node, Facts()), types)
+    is_typed = only_tensors and node.op.schema and node.op.schema.infer and not node.regions
+    inferred = apply_rule(Scope(node, Facts()), types) if is_typed else []
     try:
         with np.errstate(all="ignore"):
-            results = reference(*inputs, **node.attributes)
+            results = call_kernel(reference, node, inputs, inferred)
         results = results if isinstance(results, tuple) else (results,)
         if len(results) < len(node.outputs):
             raise RunError(f"its kernel gave {len(results)} outputs, not {len(node.outputs)}")

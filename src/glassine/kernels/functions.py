@@ -12,6 +12,7 @@ from glassine import jit
 from glassine.dtypes import DType, f64
 from glassine.jit import Number, at_least, at_most, clamp, select
 from glassine.jit.math import INFINITY, exp_of_negative, library
+from glassine.kernels.narrow import from_bits, to_bits
 
 
 def _divide(a: Number, b: Number) -> Number:
@@ -131,6 +132,8 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "BitShift": _shift,
     "Where": select,
     "Cast": _cast,
+    "FromBits": from_bits,
+    "ToBits": to_bits,
 }
 
 FLOAT_ONLY = frozenset(

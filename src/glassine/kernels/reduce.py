@@ -11,7 +11,23 @@ import numpy as np
 from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import DType, boolean
-from glassine.jit import In, Number, Out, at_least, at_most, kernel, maximum, minimum, number, rsqrt
+from glassine.jit import (
+    In,
+    Number,
+    Out,
+    accumulator,
+    at_least,
+    at_most,
+    kernel,
+    log,
+    loop,
+    maximum,
+    minimum,
+    number,
+    rsqrt,
+    select,
+    target,
+)
 from glassine.jit.math import INFINITY, exp_of_negative
 from glassine.kernels.formula import Destination
 from glassine.kernels.traversal import Fibres, Position
@@ -66,6 +82,38 @@ def softmax(x: In, y: Out, fibres: Fibres) -> None:
         scale = 1.0 / fibres.fold(at, weight, operator.add, neutral("add", x.dtype))
         for i in fibres.walk(at):
             y[i] = y[i] * scale
+
+
+@kernel
+def log_softmax(x: In, y: Destination, fibres: Fibres) -> None:
+    """y = d - log Σ exp(d), where d = x - max x."""
+    zero = neutral("add", x.dtype)
+    for at in fibres.each(cycles=14 + y.cycles):
+        peak = fibres.fold(at, x.__getitem__, at_least, neutral("max", x.dtype))
+
+        def lesser(i: Position, peak: Number = peak) -> Number:
+            return select(x[i] - peak == 0.0, 0.0, exp_of_negative(x[i] - peak))
+
+        def greatest(i: Position, peak: Number = peak) -> Number:
+            return (x[i] == peak).to(x.dtype)
+
+        # The peak's own 1 is kept out of the sum, where it would swallow what a near certainty falls short by.
+        rest = fibres.fold(at, lesser, operator.add, zero) + (fibres.fold(at, greatest, operator.add, zero) - 1.0)
+        rounded = 1.0 + rest
+        shift = log(rounded) + (rest - (rounded - 1.0)) / rounded
+        for i in fibres.walk(at):
+            y[i] = x[i] - peak - shift
+
+
+@kernel
+def accumulate(x: In, y: Destination, fibres: Fibres, how: str, exclusive: bool) -> None:
+    """y[i] = the elements of the fibre up to i, combined in order."""
+    for at in fibres.each(cycles=4 if fibres.across else 4 * target().lanes):
+        total = accumulator(neutral(how, x.dtype), width=fibres.width)
+        for i in loop(fibres.length[0]):
+            before = total.snapshot()
+            total.set(COMBINE[how](before, x[*at, i]))
+            y[*at, i] = before if exclusive else total.snapshot()
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -18,6 +18,9 @@ Position: TypeAlias = tuple[Any, ...]
 _SPAN = 2048
 """Long rows are cut into pieces of this many elements, for threads to share."""
 
+_BAND = 16
+"""Short rows are taken this many at a time."""
+
 _RUN = 512
 """A fold starts afresh after this many terms, so that a float sum does not grow too large to notice the next."""
 
@@ -27,8 +30,35 @@ def spans(shape: Shape, cycles: int) -> Iterator[tuple[Position, Any, Any]]:
     *outer, width = shape
     whole = dims.is_at_most(width, 2 * _SPAN)
     cost = 8 + dims.minimum(width, _SPAN) * cycles // target().lanes
+    if outer and dims.is_at_most(width, _SPAN // 8):
+        # Finding a row from its number takes divisions, which short rows share.
+        *outer, height = outer
+        cost *= dims.minimum(height, _BAND)
+        for *row, _, band in parallel(*outer, 1, dims.ceildiv(height, _BAND), cost=cost):
+            for last in loop(band * _BAND, at_most(band * _BAND + _BAND, height)):
+                yield (*row, last), 0, width
+        return
     for *row, _, piece in parallel(*outer, 1, dims.ceildiv(width, 2 * _SPAN if whole else _SPAN), cost=cost):
         yield tuple(row), piece * _SPAN, width if whole else at_most(width - piece * _SPAN, _SPAN)
+
+
+def coalesce_around(tensors: Sequence[Tensor], fixed: Collection[int]) -> tuple[list[Tensor], list[int]]:
+    """`coalesce` tensors whose shapes differ on the `fixed` axes. Also return the old number of each axis left."""
+    runs: list[list[int]] = []
+    for axis, size in enumerate(tensors[0].shape):
+        if axis not in fixed and size == 1:
+            continue
+        is_free = bool(runs) and axis not in fixed and runs[-1][-1] not in fixed
+        if is_free and all(x.strides[runs[-1][-1]] == x.strides[axis] * size for x in tensors):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+
+    def merged(x: Tensor) -> Tensor:
+        shape = tuple(dims.prod(x.shape[axis] for axis in run) for run in runs)
+        return replace(x, shape=shape or (1,), strides=tuple(x.strides[run[-1]] for run in runs) or (1,))
+
+    return [merged(x) for x in tensors], [run[0] for run in runs] or [-1]
 
 
 def nested(extents: Sequence[Index]) -> Iterator[Position]:
@@ -109,12 +139,16 @@ class Fibres:
                 total.set(combine(total, part))
         return total.snapshot() if self.across else total.fold(combine)
 
+    def in_order(self) -> Fibres:
+        """Return the walk that meets the elements of each fibre one at a time."""
+        return self if self.across else replace(self, width=1)
+
     def shortened(self, count: Index) -> Fibres:
         """Return the walk over only the first `count` positions of the fibres' first axis."""
         return replace(self, length=(count, *self.length[1:]))
 
     def _steps(self, count: Index) -> Iterator[Any]:
-        return loop(count) if self.across else lanes(count, width=self.width)
+        return loop(count) if self.across or self.width == 1 else lanes(count, width=self.width)
 
 
 def _remoteness(x: Tensor, axis: int) -> tuple[bool, int]:

@@ -37,7 +37,8 @@ def _integer_misuse(node: Node) -> str | None:
 
 
 @lowering(*(getattr(ops, name) for name in FUNCTIONS if hasattr(ops, name)), unless=(not_computable, _integer_misuse))
-def _map(node: Node, builder: Builder) -> None:
+def lower_map(node: Node, builder: Builder) -> None:
+    """Evaluate the group's formula. An operator with this lowering is one of the `FUNCTIONS`, and fuses."""
     y = builder.destination()
     builder.launch(evaluate(y), "elementwise", y.y.size * sum(isinstance(term, Call) for term in y.terms))
 
@@ -49,7 +50,7 @@ def group(nodes: Sequence[Node], chosen: dict[Node, Lowering | str]) -> list[Gro
     groups: list[Group] = []
     for node in reversed(nodes):
         how = chosen.get(node)
-        is_map = isinstance(how, Lowering) and how.emit is _map
+        is_map = isinstance(how, Lowering) and how.emit is lower_map
         joined = _joinable(node, owner) if is_map or (isinstance(how, Lowering) and how.fuses) else None
         if joined is None or (not is_map and joined.head is not None):
             groups.append(joined := Group())

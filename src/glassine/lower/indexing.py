@@ -77,20 +77,28 @@ def _pick(node: Node, builder: Builder) -> None:
 @lowering(ops.Gather, ops.GatherElements, ops.GatherND, unless=(not_movable,), fuses=True)
 def _gather(node: Node, builder: Builder) -> None:
     x, indices = map(builder.read, node.inputs)
-    shape, order = node.output.shape, None
+    shape = node.output.shape
     if node.op is ops.GatherND:
-        source, lookups = _by_tuples(x, indices, shape, node.attributes["batch_dims"])
+        _launch_gather(*_by_tuples(x, indices, shape, node.attributes["batch_dims"]), range(len(shape)), builder)
     elif node.op is ops.GatherElements:
-        source, lookups = _by_elements(x, indices, shape, node.attributes["axis"] % x.rank)
-        order = list(memory_order(indices))
+        _launch_gather(
+            *_by_elements(x, indices, shape, node.attributes["axis"] % x.rank), memory_order(indices), builder
+        )
     else:
-        axis = node.attributes["axis"] % x.rank
-        source, lookups = _by_slices(x, indices, shape, axis)
-        grown = indices.rank - 1
-        runs = (range(a + grown * (a > axis), a + grown * (a >= axis) + 1) for a in memory_order(x))
-        order = [a for run in runs for a in run]
+        gather_slices(x, indices, node.attributes["axis"] % x.rank, builder)
+
+
+def gather_slices(x: Tensor, indices: Tensor, axis: int, builder: Builder) -> None:
+    """Write the slices of `x` at `indices` as the step's result, in the memory order of `x`."""
+    grown = indices.rank - 1
+    runs = (range(a + grown * (a > axis), a + grown * (a >= axis) + 1) for a in memory_order(x))
+    source, lookups = _by_slices(x, indices, replaced(x.shape, axis, *indices.shape), axis)
+    _launch_gather(source, lookups, [a for run in runs for a in run], builder)
+
+
+def _launch_gather(source: Tensor, lookups: Sequence[Lookup], order: Sequence[int], builder: Builder) -> None:
     y = builder.destination(order)
-    (source, *tensors), found = _arranged([source, *y.tensors], lookups, order or range(len(shape)))
+    (source, *tensors), found = _arranged([source, *y.tensors], lookups, order)
     builder.launch(gather.launch(source, found, y.over(tensors)), "gather")
 
 

@@ -7,14 +7,16 @@ from typing import Any
 
 from glassine import dims, ops
 from glassine.dims import Dim
-from glassine.ir import Node, Value
+from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
-from glassine.kernels.elementwise import copy, evaluate, memory_order
+from glassine.kernels.elementwise import as_bits, copy, evaluate, memory_order
 from glassine.kernels.formula import Destination, Load, Stored
-from glassine.kernels.generate import progression
+from glassine.kernels.padding import pad
+from glassine.kernels.traversal import coalesce_around
 from glassine.lower.builder import Builder, is_empty
-from glassine.lower.table import data_dependent, lowering, not_computable, not_movable
+from glassine.lower.table import data_dependent, lowering, not_movable
+from glassine.ops.movement import pad_amounts
 
 
 def send(x: Tensor, y: Destination) -> Launch:
@@ -28,12 +30,6 @@ def send(x: Tensor, y: Destination) -> Launch:
 def part(y: Destination, axis: int, start: Dim, count: Dim) -> Destination:
     """Return `count` positions of `y` along `axis`."""
     return y.viewed(lambda tensor: tensor.sliced(axis, start, count))
-
-
-def size_or_tensor(value: Value | None, builder: Builder) -> Any:
-    """Return the one element of `value` as a size if it is one, which needs no memory."""
-    assert value is not None
-    return value.tensor.sizes[0] if value.dtype.is_integer and value.tensor.sizes else builder.read(value)
 
 
 @lowering(ops.Concat, unless=(not_movable,), fuses=True)
@@ -51,7 +47,41 @@ def _concat(node: Node, builder: Builder) -> None:
         builder.launch(copy(y.y, y.y), "concatenation")
 
 
-@lowering(ops.Range, unless=(not_computable, data_dependent), fuses=True)
-def _range(node: Node, builder: Builder) -> None:
-    start, step = (size_or_tensor(value, builder) for value in node.inputs[::2])
-    builder.launch(progression.launch(start, step, builder.destination(), node.output.dtype), "range")
+@lowering(ops.Tile, unless=(not_movable, data_dependent), fuses=True)
+def _tile(node: Node, builder: Builder) -> None:
+    x, repeats = builder.read(node.inputs[0]), _types(node)[1].sizes
+    y = builder.destination(memory_order(x))
+    shape = tuple(size for pair in zip(repeats, x.shape) for size in pair)
+
+    def by_copies(tensor: Tensor) -> Tensor:
+        strides = (step for size, stride in zip(x.shape, tensor.strides) for step in (size * stride, stride))
+        return replace(tensor, shape=shape, strides=tuple(strides))
+
+    repeated = replace(x, shape=shape, strides=tuple(step for stride in x.strides for step in (0, stride)))
+    builder.launch(send(repeated, y.viewed(by_copies)), "tiling")
+
+
+def _types(node: Node) -> list[Any]:
+    return [value and value.tensor for value in (*node.inputs, None, None)]
+
+
+def _amounts(node: Node) -> Any:
+    x, pads, _, axes, *_ = _types(node)
+    return pad_amounts(x, pads, axes)
+
+
+@lowering(ops.Pad, unless=(not_movable, data_dependent), fuses=True)
+def _pad(node: Node, builder: Builder) -> None:
+    x, given = as_bits(builder.read(node.inputs[0])), (*node.inputs, None)[2]
+    value = 0 if given is None else as_bits(builder.read(given))
+    order, amounts = memory_order(x), _amounts(node)
+    x, y = x.transposed(*order), builder.destination(order).transposed(*order).viewed(as_bits)
+    margins: dict[int, Dim] = {}
+    for place, (before, after) in enumerate(amounts[axis] for axis in order):
+        if (before, after) != (0, 0):
+            first = dims.minimum(dims.maximum(-before, 0), x.shape[place])
+            x = x.sliced(place, first, dims.maximum(x.shape[place] - first + dims.minimum(after, 0), 0))
+            margins[place] = dims.minimum(dims.maximum(before, 0), y.shape[place])
+    (x, *tensors), axes = coalesce_around([x, *y.tensors], margins)
+    launch = pad.launch(x, y.over(tensors), tuple(map(margins.get, axes)), node.attributes["mode"], value)
+    builder.launch(launch, f"{node.attributes['mode']} padding")

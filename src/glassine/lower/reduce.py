@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from glassine import dims, ops
 from glassine.dims import Shape
@@ -13,7 +13,7 @@ from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.kernels.elementwise import memory_order
 from glassine.kernels.formula import Destination
-from glassine.kernels.reduce import reduce, reduce_pieces, softmax, standardize
+from glassine.kernels.reduce import accumulate, log_softmax, reduce, reduce_pieces, softmax, standardize
 from glassine.kernels.traversal import Fibres
 from glassine.lower.builder import Builder
 from glassine.lower.products import with_axis
@@ -101,6 +101,30 @@ def _softmax(node: Node, builder: Builder) -> None:
     y = builder.write(node.output, memory_order(x))
     fibres, (x, y) = Fibres.arrange([x, y], [node.attributes["axis"] % x.rank])
     builder.launch(softmax.launch(x, y, fibres), "softmax", 4 * x.size)
+
+
+@lowering(ops.LogSoftmax, unless=(not_computable,), fuses=True)
+def _log_softmax(node: Node, builder: Builder) -> None:
+    x = builder.read(node.inputs[0])
+    y = builder.destination(memory_order(x))
+    fibres, (x, *tensors) = Fibres.arrange([x, *y.tensors], [node.attributes["axis"] % x.rank])
+    builder.launch(log_softmax.launch(x, y.over(tensors), fibres), "log softmax", 4 * x.size)
+
+
+def _unknown_axis(node: Node) -> str | None:
+    return "its axis depends on data" if node.inputs[1] and node.inputs[1].constant is None else None
+
+
+@lowering(ops.CumSum, ops.CumProd, unless=(not_computable, _unknown_axis), fuses=True)
+def _accumulate(node: Node, builder: Builder) -> None:
+    x, given = builder.read(node.inputs[0]), cast(Any, node.inputs[1]).constant
+    axis, y = given.item() % x.rank, builder.destination(memory_order(x))
+    tensors = [x, *y.tensors]
+    if node.attributes["reverse"]:
+        tensors = [tensor.sliced(axis, x.shape[axis] - 1, x.shape[axis], -1) for tensor in tensors]
+    fibres, (x, *tensors) = Fibres.arrange(tensors, [axis])
+    how, exclusive = "add" if node.op is ops.CumSum else "mul", bool(node.attributes["exclusive"])
+    builder.launch(accumulate.launch(x, y.over(tensors), fibres.in_order(), how, exclusive), "running total", x.size)
 
 
 def _mixed_dtypes(node: Node) -> str | None:

@@ -31,13 +31,16 @@ class Lowering:
     backends: tuple[str, ...]
 
 
-_table: dict[Op, list[Lowering]] = {}
+_table: dict[Op | type, list[Lowering]] = {}
 
 
 def lowering(
-    *ops: Op, unless: tuple[Obstacle, ...] = (), fuses: bool = False, backends: tuple[str, ...] = ()
+    *ops: Op | type, unless: tuple[Obstacle, ...] = (), fuses: bool = False, backends: tuple[str, ...] = ()
 ) -> Callable[[F], F]:
-    """Register a lowering, for all backends unless some are named. It is asked only about tensors of known rank."""
+    """Register a lowering, for all backends unless some are named. It is asked only about tensors of known rank.
+
+    A class stands for every operator whose CPU kernel is of that class.
+    """
 
     def register(emit: F) -> F:
         for op in ops:
@@ -47,12 +50,18 @@ def lowering(
     return register
 
 
+def has_lowering(op: Op) -> bool:
+    """Say whether any node of `op` can run natively."""
+    return op in _table
+
+
 def choose(node: Node, backend: str) -> Lowering | str:
     """Return the lowering for `node`, or the reason why it has none."""
     reason = f"{node.op} has no native kernel"
     if not all(value.has_shape for value in operands(node)):
         return "an operand is not a tensor of known rank"
-    for candidate in sorted(_table.get(node.op, ()), key=lambda candidate: candidate.backends != (backend,)):
+    candidates = _table.get(node.op) or _table.get(type(node.op.kernels.get("cpu")), [])
+    for candidate in sorted(candidates, key=lambda candidate: candidate.backends != (backend,)):
         if not candidate.backends or backend in candidate.backends:
             found = next(filter(None, (obstacle(node) for obstacle in candidate.obstacles)), None)
             if found is None:

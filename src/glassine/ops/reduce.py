@@ -175,7 +175,10 @@ def softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
 def log_softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
     """Return the logarithm of `softmax`, which stays finite where that underflows."""
     shifted = x - _max(x, axis=axis, keepdims=True)
-    return shifted - np.log(_sum(np.exp(shifted), axis=axis, keepdims=True)).astype(x.dtype)
+    # The peak's own 1 is kept out of the sum, where it would swallow what a near certainty falls short by.
+    peaks = shifted == 0
+    rest = _sum(np.where(peaks, 0, np.exp(shifted)), axis=axis, keepdims=True) + (peaks.sum(axis, keepdims=True) - 1)
+    return shifted - np.log1p(rest).astype(x.dtype)
 
 
 def _hardmax(x: np.ndarray, *, axis: int) -> np.ndarray:

@@ -149,6 +149,35 @@ def resized_axes(
     }
 
 
+def axis_scales(
+    x: TensorType,
+    y: TensorType,
+    scales: TensorType | None,
+    sizes: TensorType | None,
+    *,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    **_: Any,
+) -> dict[int, tuple[Dim, Dim]] | None:
+    """Return the scale of each axis that may change, as numerator and denominator, or `None` if it depends on data."""
+    named = _named_axes(axes, x.rank)
+    before: list[Any] = [x.shape[axis] for axis in named]
+    ratios: list[tuple[Dim, Dim]]
+    if sizes is None or sizes.size == 0:
+        if scales is None or scales.constant is None:
+            return None
+        ratios = [exact_scale(scale).as_integer_ratio() for scale in scales.constant.tolist()]
+    elif keep_aspect_ratio_policy == "stretch":
+        ratios = [(y.shape[axis], size) for axis, size in zip(named, before)]
+    elif sizes.constant is not None and all(isinstance(size, int) for size in before):
+        ratios = [
+            scale.as_integer_ratio() for scale in _fitted(before, sizes.constant.tolist(), keep_aspect_ratio_policy)[1]
+        ]
+    else:
+        return None
+    return {axis: (p, q) for axis, (p, q) in zip(named, ratios) if p != q}
+
+
 @op(dtypes={"roi": FLOATS, "scales": (f32,), "sizes": (i64,)})
 def Resize(
     x: TensorType,

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Any
 
 import numpy as np
 
-from glassine.dtypes import DType, TensorType, f32, i32
+from glassine.dtypes import DType, TensorType, bf16, f16, f32, i32
 from glassine.errors import RunError, SchemaError
 from glassine.ir import op
 from glassine.ops.tail._common import shape_of_rank
 
+_DIGITS = {f32: 24, f16: 11, bf16: 8}
+
 
 def _generator(seed: float | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
+    return np.random.default_rng(None if seed is None else seed_key(seed))
 
 
 def _drawn(dtype: DType, shape: tuple[int, ...]) -> TensorType:
@@ -22,14 +26,30 @@ def _drawn(dtype: DType, shape: tuple[int, ...]) -> TensorType:
     return TensorType(dtype, tuple(shape))
 
 
+def seed_key(seed: float) -> int:
+    """Return the key of the stream that a `seed` attribute stands for."""
+    return int(np.float32(seed).view(np.uint32))
+
+
+def _words(shape: tuple[int, ...], seed: float | None) -> np.ndarray:
+    """Return the SplitMix64 stream, as native code draws it too: each word depends only on the key and its position."""
+    key = int.from_bytes(os.urandom(8)) if seed is None else seed_key(seed)
+    z = np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (z ^ (z >> 31)).reshape(shape)
+
+
 def _normal(*, shape: tuple[int, ...], mean: float, scale: float, seed: float | None, **_: Any) -> np.ndarray:
-    return mean + scale * _generator(seed).standard_normal(shape)
+    words = _words(shape, seed)
+    radius = np.sqrt(-2 * np.log(((words >> 32) + 0.5) / 2**32))
+    return mean + scale * radius * np.sin(np.pi * ((words & 0xFFFFFFFF) / 2**32 - 0.5))
 
 
 def _uniform(*, shape: tuple[int, ...], low: float, high: float, seed: float | None, dtype: DType | None) -> np.ndarray:
-    # Drawn in float32 where that is the result's type, since rounding a wider draw could give 1.
-    unit = _generator(seed).random(shape, np.float32 if dtype in (None, f32) else np.float64)
-    return low + (high - low) * unit
+    # With no more digits than the result has, since rounding could give 1.
+    digits = _DIGITS.get(dtype or f32, 53)
+    return low + (high - low) * ((_words(shape, seed) >> (64 - digits)) / 2**digits)
 
 
 @op(random=True)

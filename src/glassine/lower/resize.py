@@ -1,0 +1,103 @@
+"""Resize."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from glassine import dims, ops
+from glassine.dims import Dim
+from glassine.dtypes import i64
+from glassine.ir import Node
+from glassine.jit import Tensor
+from glassine.kernels.elementwise import as_bits, memory_order
+from glassine.kernels.formula import Destination
+from glassine.kernels.resize import Filter, Line, Taps, resample, tabulate
+from glassine.kernels.traversal import coalesce_around
+from glassine.lower.builder import Builder
+from glassine.lower.movement import send
+from glassine.lower.table import data_dependent, lowering, not_computable, not_movable
+from glassine.ops.nn.resize import axis_scales
+
+_MOST_READS = 16
+"""Axes are resampled together while an element of the result takes no more reads than this, and else in turn."""
+
+_MOST_REACH = 32
+_MOST_TERM = 1 << 28
+"""Greater terms in a scale could overflow a coordinate."""
+
+
+def _scales(node: Node) -> Any:
+    x, _, scales, sizes = (value and value.tensor for value in (*node.inputs, None, None, None)[:4])
+    assert x is not None
+    return axis_scales(x, node.output.tensor, scales, sizes, **node.attributes)
+
+
+def _filter(node: Node, p: Any, q: Any) -> Filter | None:
+    attributes = node.attributes
+    if attributes["mode"] == "nearest":
+        return None
+    cubic = float(attributes["cubic_coeff_a"]) if attributes["mode"] == "cubic" else None
+    return Filter(cubic, p / q if attributes["antialias"] and 0 < p < q else 1.0, bool(attributes["exclude_outside"]))
+
+
+def _line(node: Node, size: Dim, output: Dim, p: Dim, q: Dim) -> Line:
+    """Return where each position of an axis that grows by p / q comes from. For "nearest", rounding is built in."""
+    rise, base, run = {
+        "half_pixel": (2 * q, q - p, 2 * p),
+        "half_pixel_symmetric": (2 * q, q - p + size * p - output * q, 2 * p),
+        "pytorch_half_pixel": (2 * q, dims.if_zero(output - 1, 0, q - p), 2 * p),
+        "align_corners": (2 * size - 2, 0, 2 * dims.maximum(output - 1, 1)),
+        "asymmetric": (2 * q, 0, 2 * p),
+        "tf_half_pixel_for_nn": (2 * q, dims.if_zero(p - q, 0, q), 2 * p),
+    }[node.attributes["coordinate_transformation_mode"]]
+    if node.attributes["mode"] == "nearest":
+        shifts = {"round_prefer_floor": run // 2 - 1, "round_prefer_ceil": run // 2, "floor": 0, "ceil": run - 1}
+        base += shifts[node.attributes["nearest_mode"]]
+    return Line(rise, base, dims.maximum(run, 1))
+
+
+def _unusual(node: Node) -> str | None:
+    if node.attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        return "it has no kernel for tf_crop_and_resize"
+    if (scales := _scales(node)) is None:
+        return "its scales depend on data"
+    if any(isinstance(term, int) and term > _MOST_TERM for ratio in scales.values() for term in ratio):
+        return "its scales are too fine"
+    if node.attributes["mode"] == "nearest":
+        return None
+    if not node.output.dtype.is_float:
+        return "it interpolates integers"
+    for p, q in scales.values() if node.attributes["antialias"] else ():
+        if not (isinstance(p, int) and isinstance(q, int)) or q > p * _MOST_REACH // 2:
+            return "its antialiasing filter has no small, fixed width"
+    return not_computable(node)
+
+
+@lowering(ops.Resize, unless=(not_movable, data_dependent, _unusual), fuses=True)
+def _resize(node: Node, builder: Builder) -> None:
+    x, scales = as_bits(builder.read(node.inputs[0])), _scales(node)
+    order = memory_order(x)
+    y = builder.destination(order).transposed(*order).viewed(as_bits)
+    x, tables, reads = x.transposed(*order), {}, 1
+    for place, axis in enumerate(order):
+        if axis not in scales:
+            continue
+        size, output, shape = x.shape[place], y.shape[place], _filter(node, *scales[axis])
+        count = 1 if shape is None else 2 * shape.reach
+        if tables and reads * count > _MOST_READS:
+            between = builder.temporary(x.dtype, *y.shape[:place], *x.shape[place:])
+            _resample(x, tables, Destination(between), builder)
+            x, tables, reads = between, {}, 1
+        tables[place] = Taps(builder.temporary(i64, count, output), shape and builder.temporary(x.dtype, count, output))
+        builder.launch(tabulate.launch(tables[place], size, _line(node, size, output, *scales[axis]), shape))
+        reads *= count
+    if tables:
+        _resample(x, tables, y, builder)
+    else:
+        builder.launch(send(x, y))
+    builder.draft.detail = f"{node.attributes['mode']} resampling"
+
+
+def _resample(x: Tensor, tables: dict[int, Taps], y: Destination, builder: Builder) -> None:
+    (x, *tensors), axes = coalesce_around([x, *y.tensors], tables)
+    builder.launch(resample.launch(x, tuple(map(tables.get, axes)), y.over(tensors)))
