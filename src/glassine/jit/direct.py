@@ -11,7 +11,7 @@ import numpy as np
 from glassine import dims
 from glassine.dims import Dim
 from glassine.errors import RunError
-from glassine.jit.launch import Address, Launch
+from glassine.jit.launch import Address, Launch, Resident
 from glassine.jit.pool import dispatch, pool
 from glassine.jit.system import FAILURE_WORDS
 from glassine.jit.tensor import ALIGNMENT
@@ -28,7 +28,9 @@ def aligned(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
 def run(launch: Launch, arrays: Mapping[str, np.ndarray], sizes: Mapping[str, int] = {}, threads: int = 1) -> None:
     """Run `launch` on the contiguous `arrays` of its slots, with these values for its symbols, by name."""
 
-    def value(dim: Dim) -> int:
+    def value(dim: Dim | Resident) -> int:
+        if isinstance(dim, Resident):
+            return dim.address
         return dims.substitute(dim, {found: sizes[found.name] for found in dims.symbols_of(dim)})  # type: ignore[return-value]
 
     failure = np.zeros(FAILURE_WORDS, np.int64)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, TypeAlias
 
 from glassine.dims import Dim
 from glassine.dtypes import DType, i64
@@ -34,6 +34,21 @@ class Address:
 
 
 @dataclass(frozen=True)
+class Resident:
+    """A kernel argument: the `address` of an object, which is asked again in each process that unpickles it."""
+
+    owner: Any
+
+    @property
+    def address(self) -> int:
+        """Where the object is, for as long as it lives."""
+        return int(self.owner.address)
+
+
+Argument: TypeAlias = "Address | Resident | Dim"
+
+
+@dataclass(frozen=True)
 class Launch:
     """A kernel bound to slots and sizes.
 
@@ -43,7 +58,7 @@ class Launch:
 
     name: str
     code: Code
-    arguments: tuple[Address | Dim, ...]
+    arguments: tuple[Argument, ...]
     iterations: Dim = 1
     cost: Dim = 0
     """Roughly how many CPU cycles one iteration takes."""
@@ -94,7 +109,7 @@ class Kernel(Generic[P]):
         else:
             traced = _trace(self, target(), call, repr(call))  # 0, 0.0 and -0.0 are equal, but not as constants
 
-        def bind(argument: Address | Dim) -> Address | Dim:
+        def bind(argument: Argument) -> Argument:
             if not isinstance(argument, Address):
                 return argument
             operand = operands[int(argument.slot)]

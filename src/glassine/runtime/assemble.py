@@ -12,7 +12,7 @@ from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import TensorType
 from glassine.errors import GraphError, OptionError
-from glassine.jit.launch import Address, Launch
+from glassine.jit.launch import Address, Argument, Launch, Resident
 from glassine.jit.pool import dispatch, serve
 from glassine.runtime import scheduler
 from glassine.runtime.assembly import Assembly, Tables
@@ -192,11 +192,13 @@ class _Steps:
         writer.code(first + Described.CODE, launch.code)
         writer.point(first + Described.BLOCK, first + Described.FAILURE)
         segment.scratch[writer.size(launch.scratch)] = None
-        words: dict[int, Address | Dim] = dict(enumerate(launch.arguments, first + Described.BLOCK + 1))
+        words: dict[int, Argument] = dict(enumerate(launch.arguments, first + Described.BLOCK + 1))
         words |= {first + Described.ITERATIONS: launch.iterations, first + Described.COST: launch.cost}
         for register, word in words.items():
             if isinstance(word, dims.Expr):
                 segment.blocks.append((Opcode.MOVE, (register, writer.size(word)), None))
+            elif isinstance(word, Resident):
+                writer.code(register, word)
             elif not isinstance(word, Address):
                 writer.registers[register] = int(word)
             else:

@@ -15,7 +15,7 @@ import numpy as np
 from glassine.dims import Symbol
 from glassine.guards import Guard
 from glassine.jit.compiler import Code
-from glassine.jit.launch import Launch
+from glassine.jit.launch import Launch, Resident
 from glassine.runtime.plan import Plan, Slot, Step
 
 
@@ -106,8 +106,8 @@ class Program:
     """What the registers hold at first."""
     pointers: np.ndarray
     """The registers that hold another's offset, to be turned into its address."""
-    codes: tuple[tuple[int, Code], ...]
-    """The registers that hold the address of native code."""
+    codes: tuple[tuple[int, Code | Resident], ...]
+    """The registers that hold the address of native code, or of an object that it uses."""
     launches: Mapping[int, tuple[Step, Launch]]
     steps: tuple[Step, ...]
     flags: int

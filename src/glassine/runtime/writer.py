@@ -13,6 +13,7 @@ import numpy as np
 from glassine.dims import Apply, Atom, Dim, Expr, Symbol
 from glassine.errors import GraphError, ShapeError
 from glassine.jit.compiler import Code
+from glassine.jit.launch import Resident
 from glassine.runtime.instructions import WORDS, Fixed, Opcode
 from glassine.runtime.program import Grow, Request
 
@@ -44,7 +45,7 @@ class Writer:
     def __init__(self) -> None:
         self.registers = [0] * len(Fixed)
         self.pointers: list[int] = []
-        self.codes: list[tuple[int, Code]] = []
+        self.codes: list[tuple[int, Code | Resident]] = []
         self.arenas: list[int] = [Fixed.SCRATCH]
         self.symbols: dict[Symbol, int] = {}
         self.segments: list[Segment] = []
@@ -74,7 +75,7 @@ class Writer:
         self.pointers.append(register)
         return register
 
-    def code(self, register: int, code: Code) -> int:
+    def code(self, register: int, code: Code | Resident) -> int:
         """Make `register` hold the address of `code`, and return it."""
         self.codes.append((register, code))
         return register
