@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,9 @@ from glassine.lower.table import Lowering, lowering, not_computable
 
 _MOST_NODES = 48
 """A longer formula would run out of registers, and take long to compile."""
+
+MAPS: dict[str, Callable[[Node, Builder, Destination], bool]] = {}
+"""By backend, a function that is offered each formula with no head, and says whether it launched it."""
 
 
 @dataclass
@@ -40,6 +43,8 @@ def _integer_misuse(node: Node) -> str | None:
 def lower_map(node: Node, builder: Builder) -> None:
     """Evaluate the group's formula. An operator with this lowering is one of the `FUNCTIONS`, and fuses."""
     y = builder.destination()
+    if (take := MAPS.get(builder.shared.backend)) and take(node, builder, y):
+        return
     builder.launch(evaluate(y), "elementwise", y.y.size * sum(isinstance(term, Call) for term in y.terms))
 
 
