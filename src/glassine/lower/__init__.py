@@ -19,6 +19,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
     measure,
     movement,
     narrow,
+    onednn,
     pooling,
     products,
     recurrent,
@@ -31,6 +32,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
 from glassine.lower.builder import Shared
 from glassine.lower.prepare import prepare
 from glassine.lower.schedule import schedule
+from glassine.onednn.library import library
 from glassine.runtime.plan import Plan
 
 __all__ = ["lower"]
@@ -51,6 +53,8 @@ def lower(
     A plan bets on the common case, behind guards: that symbolic sizes which broadcast are equal, and that inputs with
     a default keep it. A `general` one makes no bets.
     """
+    if backend == "onednn":
+        library()  # or it says what to install
     report = progress or (lambda stage, done, total: None)
     report("simplifying", 0, 1)
     declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]

@@ -179,8 +179,8 @@ def _post_op_argument(index: int) -> int:
 @functools.cache
 def post_op_base() -> int:
     """Return DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE. It depends on the release, so ask where a first post-op lands."""
-    add, vector = Function("binary_add"), _strided(Layout((16,), (1,)))
-    problem = Problem(Operation("binary", (), add), ())
+    add, vector = Function("binary_add"), _strided(Layout((16,), (0,)))
+    problem = Problem(Operation("binary", function=add), ())
     descriptor = _describe(problem, dict.fromkeys(ARGUMENTS.values(), vector), _attributes([add], [vector]))
     for base in (1 << bit for bit in range(14, 20)):
         if size_of(_expected(descriptor, base | ARGUMENTS["src_1"])):

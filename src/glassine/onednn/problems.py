@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How an operand lies in memory. Strides count elements."""
+    """A dense operand, whose axes lie in memory in `order`, the outermost first."""
 
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    order: tuple[int, ...]
     dtype: str = "f32"
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in elements."""
+        sizes = [self.shape[axis] for axis in self.order]
+        return tuple(math.prod(sizes[self.order.index(axis) + 1 :]) for axis in range(len(sizes)))
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,10 @@ class Operation:
 
     kind: str
     """"convolution", "deconvolution", "matmul", "softmax" (along axis 1), "eltwise" or "binary"."""
-    roles: tuple[str, ...]
-    """Which of `header.ARGUMENTS` each operand is. The operands of binary post-ops follow these."""
+    roles: tuple[str, ...] = ()
+    """Which of `header.ARGUMENTS` each operand is; weights come second. The operands of binary post-ops follow."""
+    orders: tuple[tuple[int, ...], ...] = ()
+    """The memory order of each operand."""
     function: Function | None = None
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()

@@ -1,12 +1,12 @@
 """Where native code finds the primitives of one step.
 
-A primitive has fixed sizes and a step does not. So each task spells out the layouts of its operands as a *key*, and
+A primitive has fixed sizes and a step does not. So each task spells out the sizes of its operands as a *key*, and
 looks for a *variant* with that key in its step's *site*. Only when there is none does Python run, to add one. A site
 pickles as its operation alone, and fills up again in the process that loads it.
 
 All of it is arrays of words:
 
-    key      for each operand its rank, shape and strides; then the padding
+    key      the shape of each operand, then the padding
     places   0, the address of the task's workspace, then that of each operand
     table    how many variants there are, then the address of each
     variant  the bytes of workspace, the number of calls, the key; then for each call the primitive, the number of its
@@ -19,6 +19,7 @@ import ctypes
 import functools
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,6 +93,7 @@ class Site:
                 self._retired.append(self.variants.pop(next(iter(self.variants))))
             newest_first = (variant.words.ctypes.data for variant in reversed(self.variants.values()))
             self._table = _words([len(self.variants), *newest_first])
+            _fence()
             self._header[Header.TABLE] = self._table.ctypes.data
 
     def _packed(self, entry: Entry, places: int) -> np.ndarray | None:
@@ -109,12 +111,9 @@ class Site:
 
 
 def _decoded(operation: Operation, key: Sequence[int]) -> Problem:
-    words, layouts = iter(key), []
-    for _ in range(len(operation.roles) + sum(post.is_binary for post in operation.post_ops)):
-        rank = next(words)
-        shape, strides = (tuple(itertools.islice(words, rank)) for _ in range(2))
-        layouts.append(Layout(shape, strides))
-    return Problem(operation, tuple(layouts), tuple(words))
+    words = iter(key)
+    layouts = tuple(Layout(tuple(itertools.islice(words, len(order))), order) for order in operation.orders)
+    return Problem(operation, layouts, tuple(words))
 
 
 def _encoded(entry: Entry, key: Sequence[int], packed: np.ndarray | None) -> list[int]:
@@ -170,6 +169,14 @@ def _services() -> np.ndarray:
     functions = *map(dnnl.function, _DNNL), *map(_python, _PYTHON), c.malloc, c.free, _answer, *(dnnl.openmp or (0, 0))
 
     return _words([*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), dnnl.engine.address])
+
+
+def _fence() -> None:
+    """Let other cores see earlier writes before later ones, which a release and then an acquire ensures."""
+    gate = threading.Lock()
+    gate.acquire()
+    gate.release()
+    gate.acquire()
 
 
 def _words(values: Sequence[int]) -> np.ndarray:
