@@ -53,7 +53,7 @@ def _links(y: Destination, latest: int, fits: Callable[[Tensor], bool]) -> Itera
             continue
         if term.arguments.count(latest) != 1:
             return
-        match [y.terms[other] for other in term.arguments if other not in (latest, None)]:  # type: ignore[index]
+        match [y.terms[other] for other in term.arguments if other is not None and other != latest]:
             case [] if term.function in _UNARY:
                 yield Link(index, _UNARY[term.function](**dict(term.attributes)))
             case [Literal(number)] if term.function in _WITH_LITERAL:

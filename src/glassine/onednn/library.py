@@ -152,7 +152,8 @@ def _load() -> Library | str:
     try:
         return Library(path)
     except (OSError, AttributeError, CallError) as error:
-        return f"cannot use {path}: {error}"
+        is_newer = "libstdc++" in str(error) and "not found" in str(error)  # NumPy has already loaded the system's
+        return f"cannot use {path}: {error}" + " (name the libstdc++.so.6 that came with it in LD_PRELOAD)" * is_newer
 
 
 def _named(setting: str) -> str | None:

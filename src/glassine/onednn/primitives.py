@@ -45,7 +45,7 @@ class Primitive:
         scratch = ctypes.create_string_buffer(size_of(self.scratchpad))
         given = {**operands, SCRATCHPAD: (self.scratchpad, ctypes.addressof(scratch))}
         memories = [dnnl.create("memory_create", layout, dnnl.engine, address) for layout, address in given.values()]
-        arguments = (Argument * len(given))(*zip(given, (memory.address for memory in memories)))
+        arguments = (Argument * len(given))(*map(Argument, given, (memory.address for memory in memories)))
         stream = dnnl.create("stream_create", dnnl.engine, ENUMS["stream_in_order"])
         with dnnl.one_thread():
             dnnl.call("primitive_execute", self.handle, stream, len(arguments), arguments)
