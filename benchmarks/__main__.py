@@ -16,7 +16,7 @@ from benchmarks.suites import Settings
 from benchmarks.suites.match import match
 from benchmarks.suites.optimize import OPTIMIZERS, optimize
 from benchmarks.suites.server import SERVER_WORKLOADS, server
-from benchmarks.suites.speed import executors, further, speed
+from benchmarks.suites.speed import backends, executors, further, speed
 from benchmarks.suites.startup import startup
 from benchmarks.table import Table, count_column
 from benchmarks.workloads import EVERYTHING
@@ -38,7 +38,8 @@ def growth(settings: Settings) -> list[Table]:
 
 
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
-    suite.__name__: suite for suite in (speed, further, match, startup, server, executors, optimize, growth, fetch)
+    suite.__name__: suite
+    for suite in (speed, further, match, startup, server, executors, backends, optimize, growth, fetch)
 }
 
 

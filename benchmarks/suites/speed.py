@@ -12,6 +12,7 @@ from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import EVERYTHING, F32, FURTHER, Workload
 
 OVER_FASTER = "over the faster"
+OVER_ONEDNN = "jit over onednn"
 SHARE_OF_PEAK = "share of peak"
 
 _CHOICES = [{}, {"executor": "serial"}, {"executor": "dag"}, {"backend": "jit"}, {"backend": "onednn"}]
@@ -38,6 +39,20 @@ def executors(settings: Settings) -> list[Table]:
     for workload in settings.workloads({name: EVERYTHING[name] for name in ("branches", "resnet50", "minilm-128")}):
         with table.row(workload.name):
             race(table, workload, engines, settings.rounds)
+    return [table]
+
+
+def backends(settings: Settings) -> list[Table]:
+    """Our kernels against oneDNN's on every f32 workload: the evidence for what backend="auto" picks."""
+    (ours,) = replace(settings, libraries=["glassine"]).engines()
+    engines = [replace(ours, options={"backend": backend}) for backend in ("jit", "onednn")]
+    columns = [*(Column(engine.label) for engine in engines), ratio_column(OVER_ONEDNN)]
+    table = Table(f"Backends, ms, {settings.conditions}", columns)
+    for workload in settings.workloads(F32):
+        with table.row(workload.name):
+            race(table, workload, engines, settings.rounds)
+            jit, onednn = (table.number(workload.name, engine.label) for engine in engines)
+            table.put_ratio(workload.name, OVER_ONEDNN, onednn, jit)
     return [table]
 
 
