@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from glassine import dims, ir, rewrite
+from glassine import dims, ir, passes, rewrite
 from glassine.dtypes import TensorType
 
 
@@ -54,3 +54,18 @@ def assert_same_results(before, after, *, rtol=1e-4, atol=1e-5, **sizes):
     for combination in itertools.product(*sizes.values()):
         feed = random_feed(before, **dict(zip(sizes, combination)))
         assert_same_outputs(ir.interpret(after, feed), ir.interpret(before, feed), rtol, atol)
+
+
+def assert_rewrites(function, rule, expected, *, sizes=(0, 1, 5), rtol=1e-4, atol=1e-5, **inputs):
+    """Check what the default passes make of `function`, and that its results stay as they are at each size "n".
+
+    `expected` lists the operators left by `rule` and the others; `None` says that `rule` must not fire.
+    """
+    before = ir.trace(function, **inputs)
+    after, _ = ir.clone(before)
+    fired = passes.optimize_in_place(after, verify=True).counts
+    ir.validate(after)
+    assert (rule in fired) == (expected is not None), f"{dict(fired)}\n{after}"
+    assert expected is None or operators(after) == expected.split(), str(after)
+    assert_same_results(before, after, rtol=rtol, atol=atol, n=sizes)
+    return after

@@ -81,11 +81,22 @@ _Product: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A polynomial that is not a constant: sorted pairs of a product of atoms and its non-zero coefficient."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_atoms", "_bounds", "_hash", "terms")
 
     def __init__(self, terms: tuple[tuple[_Product, int], ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
+        self._atoms: frozenset[Atom] | None = None
+        self._bounds: tuple[int, int] | None = None
+
+    @property
+    def atoms(self) -> frozenset[Atom]:
+        """Every atom in this expression, those in the arguments of operations included."""
+        if self._atoms is None:
+            own = [atom for product, _ in self.terms for atom in product]
+            arguments = (argument for atom in own if isinstance(atom, Apply) for argument in atom.arguments)
+            self._atoms = frozenset(own).union(*(inner.atoms for inner in arguments if isinstance(inner, Expr)))
+        return self._atoms
 
     @property
     def atom(self) -> Atom | None:
@@ -97,18 +108,23 @@ class Expr:
         return Expr, (self.terms,)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect((*self.terms, *_terms(other))) if _is_dim(other) else NotImplemented
-
-    def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        return _collect((tuple(sorted(p + q)), a * b) for p, a in self.terms for q, b in _terms(other))
+        return self if other == 0 else _collect((*self.terms, *_terms(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, Expr):
+            return _collect((tuple(sorted(p + q)), a * b) for p, a in self.terms for q, b in other.terms)
+        if not _is_dim(other):
+            return NotImplemented
+        factor = operator.index(other)
+        return self if factor == 1 else factor and Expr(tuple((p, a * factor) for p, a in self.terms))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -166,6 +182,8 @@ def bounds(dim: Dim) -> tuple[int, int]:
     """Return a least and a greatest value that `dim` never passes."""
     if not isinstance(dim, Expr):
         return dim, dim
+    if dim._bounds is not None:
+        return dim._bounds
     low = high = 0
     for product, coefficient in dim.terms:
         ends = [coefficient, coefficient]
@@ -173,11 +191,14 @@ def bounds(dim: Dim) -> tuple[int, int]:
             corners = [end * limit for end in ends for limit in (atom.low, atom.high)]
             ends = [min(corners), max(corners)]
         low, high = low + ends[0], high + ends[1]
+    dim._bounds = low, high
     return low, high
 
 
 def is_at_most(a: Dim, b: Dim) -> bool:
     """Say whether `a <= b` is known to hold for every input."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
     if bounds(b - a)[0] >= 0:
         return True
     return any(is_at_most(part, b) for part in _parts("min", a) if part != a) or any(
@@ -194,7 +215,10 @@ def prod(dims: Iterable[Dim]) -> Dim:
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
-    """Return `a // b`. A symbolic divisor that turns out to be zero gives zero."""
+    """Return `a // b`.
+
+    If a symbolic divisor turns out to be zero, that gives zero, unless it cancelled: n // n is 1.
+    """
     if not isinstance(b, Expr):
         return _divide_by_constant(a, int(b)) if isinstance(a, Expr) else int(a) // int(b)
     if (quotient := _divide_exactly(a, b)) is not None:
@@ -254,7 +278,7 @@ OPERATIONS: dict[str, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, known: Mapping[Any, Dim]) -> Dim:
     """Return `dim` with each atom in `known` replaced, and simplified: an `int` if all its symbols are known."""
-    if not isinstance(dim, Expr):
+    if not isinstance(dim, Expr) or dim.atoms.isdisjoint(known):
         return dim
     done: dict[Atom, Dim] = {}
 
@@ -270,7 +294,7 @@ def substitute(dim: Dim, known: Mapping[Any, Dim]) -> Dim:
         return done[atom]
 
     def of_dim(dim: Dim) -> Dim:
-        if not isinstance(dim, Expr):
+        if not isinstance(dim, Expr) or dim.atoms.isdisjoint(known):
             return dim
         return sum(coefficient * prod(map(of_atom, product)) for product, coefficient in dim.terms)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -41,7 +41,10 @@ class DType:
         if isinstance(described, int):
             found = _BY_CODE.get(described)
         else:
-            described = np.dtype(described)
+            try:
+                described = np.dtype(described)
+            except TypeError:
+                raise UnsupportedError(f"unknown element type {described!r}") from None
             found = string if described.kind in "OUST" else _BY_NUMPY_NAME.get(described.type.__name__)
             found = found or _BY_NUMPY_NAME.get(described.name)
         if found is None:
@@ -74,7 +77,7 @@ class DType:
 
     def __getitem__(self, shape: Dim | str | tuple[Dim | str, ...]) -> TensorType:
         sizes = shape if isinstance(shape, tuple) else (shape,)
-        return TensorType(self, tuple(dims.symbol(size) if isinstance(size, str) else size for size in sizes))
+        return TensorType(self, tuple(map(_as_size, sizes)))
 
     __iter__ = None  # indexing builds a type; it does not make this a sequence
 
@@ -83,6 +86,14 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _as_size(given: Any) -> Dim:
+    if isinstance(given, str | dims.Expr):
+        return dims.symbol(given) if isinstance(given, str) else given
+    if not isinstance(given, int | np.integer) or given < 0:
+        raise ShapeError(f"a size is a whole number, zero or more, or a name; not {given!r}")
+    return int(given)
 
 
 f32 = DType("f32", 1, "float", 32, "float32")
@@ -153,12 +164,12 @@ class TensorType:
     @property
     def is_static(self) -> bool:
         """Whether every size is a number."""
-        return self.known_shape is not None and all(isinstance(dim, int) for dim in self.known_shape)
+        return self.known_shape is not None and dims.Expr not in map(type, self.known_shape)
 
     @property
     def constant(self) -> np.ndarray | None:
         """The tensor itself, if it is the same in every run."""
-        symbolic = self.contents is not None and self.contents.dtype == object and self.dtype is not string
+        symbolic = self.contents is not None and self.contents.dtype.hasobject and self.dtype is not string
         return None if symbolic else self.contents
 
     @property
@@ -188,13 +199,13 @@ class TensorType:
             elif not any(element is None or isinstance(element, dims.Expr) for element in elements):
                 wrapped = np.array([int(element) % 2**64 for element in elements], np.uint64)
                 contents = wrapped.astype(self.dtype.numpy).reshape(contents.shape)
-        return replace(self, contents=contents)
+        return TensorType(self.dtype, self.known_shape, contents)
 
     def substitute(self, known: Mapping[Any, Dim]) -> TensorType:
         """Return this type with the atoms in `known` replaced."""
         if self.known_shape is None:
             return self
-        result = replace(self, known_shape=tuple(dims.substitute(dim, known) for dim in self.known_shape))
+        result = TensorType(self.dtype, tuple(dims.substitute(dim, known) for dim in self.known_shape), self.contents)
         if self.contents is None or self.constant is not None:
             return result
         elements = [None if dim is None else dims.substitute(dim, known) for dim in self.contents.flat]

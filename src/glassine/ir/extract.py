@@ -21,6 +21,8 @@ def extract(graph: Graph, inputs: Sequence[str] | None = None, outputs: Sequence
     part, _ = clone(graph)
     named = _values_by_name(part)
     results = {name: _find(name, named) for name in _as_names(part.outputs if outputs is None else outputs)}
+    if not results:
+        raise GraphError("the part needs at least one output")
     cuts = {name: _find(name, named) for name in _as_names(inputs or ())}
     if len(set(cuts.values())) < len(cuts):
         raise GraphError(f"two of the inputs {list(cuts)} name the same value")

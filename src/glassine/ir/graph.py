@@ -190,14 +190,14 @@ class Node:
     @property
     def predecessors(self) -> list[Node]:
         """The producers of the inputs, then the control predecessors, each once."""
-        producers = dict.fromkeys(value.producer for value in self.inputs if value is not None)
-        return list(producers | self.control_predecessors)
+        producers = {value.producer: None for value in self.inputs if value is not None}
+        return list(producers | self.control_predecessors if self.control_predecessors else producers)
 
     @property
     def successors(self) -> list[Node]:
         """The consumers by output index and connection order, then the control successors, each once."""
-        consumers = dict.fromkeys(node for value in self.outputs for node, _ in value.uses)
-        return list(consumers | self.control_successors)
+        consumers = {node: None for value in self.outputs for node, _ in value.uses}
+        return list(consumers | self.control_successors if self.control_successors else consumers)
 
     def set_input(self, index: int, value: Value | None) -> None:
         """Connect input `index` to `value`, or disconnect it."""
@@ -333,6 +333,8 @@ class Graph:
 
     def set_output(self, name: str, value: Value | None) -> None:
         """Output `value` under `name`, in place of whatever had that name; `None` withdraws the name."""
+        if value is not None and (not isinstance(value, Value) or value.graph not in (self, None)):
+            raise GraphError(f'output "{name}" must be a value of this graph, not {value!r}')
         if old := self.outputs.get(name):
             del old.exports[name]
             self.announce(old.producer)
@@ -367,7 +369,9 @@ class Graph:
 
     def infer(self, node: Node) -> None:
         """Check `node` and recompute the types of its outputs."""
-        infer_node(node, self.facts)
+        is_typed_constant = node.op is Constant and node.outputs and node.output.constant is not None
+        if not is_typed_constant or node.output.constant is not node.attributes.get("value"):
+            infer_node(node, self.facts)
 
     def replace_uses(self, old: Value, new: Value) -> None:
         """Make every reader of `old`, and every graph output that it is, use `new`, which inherits its names.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from glassine.errors import GraphError
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
 
 def has_side_effects(node: Node) -> bool:
     """Say whether `node`, or a node in one of its regions, does more than compute its outputs."""
-    return node.op.has("side_effects") or any(has_side_effects(inner) for region in node.regions for inner in region)
+    if node.op.has("side_effects"):
+        return True
+    regions = node.attributes and node.regions
+    return bool(regions) and any(has_side_effects(inner) for region in regions for inner in region)
 
 
 def is_pure(node: Node) -> bool:
@@ -27,21 +31,28 @@ def order(graph: Graph) -> list[Node]:
     Nodes keep their insertion order as far as the edges allow. The cost is linear and nothing recurses.
     """
     roots = [value.producer for value in (*graph.inputs, *graph.outputs.values())]
-    live = dict.fromkeys([*roots, *filter(has_side_effects, graph)])
+    live = {node: node.predecessors for node in (*roots, *filter(has_side_effects, graph))}
     pending = list(live)
     while pending:
-        for before in pending.pop().predecessors:
+        for before in live[pending.pop()]:
             if before not in live:
-                live[before] = None
+                live[before] = before.predecessors
                 pending.append(before)
-    return sort([*(node for node in graph if node in live), *live])
+    return _sort([*(node for node in graph if node in live), *live], live.__getitem__)
 
 
 def sort(nodes: Iterable[Node]) -> list[Node]:
     """List `nodes` and what they wait for, predecessors first. Edges that leave a `back_edge` node impose no order."""
+    return _sort(nodes, attrgetter("predecessors"))
+
+
+def _sort(nodes: Iterable[Node], predecessors: Callable[[Node], list[Node]]) -> list[Node]:
     done: dict[Node, None] = {}
     for root in nodes:
-        path: dict[Node, Iterator[Node]] = {} if root in done else {root: iter(root.predecessors)}
+        if root in done or all(map(done.__contains__, predecessors(root))):
+            done[root] = None
+            continue
+        path: dict[Node, Iterator[Node]] = {root: iter(predecessors(root))}
         while path:
             node = next(reversed(path))
             before = next((n for n in path[node] if n not in done and not n.op.has("back_edge")), None)
@@ -52,5 +63,5 @@ def sort(nodes: Iterable[Node]) -> list[Node]:
                 names = [*map(str, cycle[:8]), *(["..."] if len(cycle) > 8 else []), str(cycle[0])]
                 raise GraphError(f"the graph has a cycle: {' -> '.join(names)}")
             else:
-                path[before] = iter(before.predecessors)
+                path[before] = iter(predecessors(before))
     return list(done)

@@ -26,7 +26,7 @@ def pin(graph: Graph, sizes: Mapping[str, int | Sequence[int | str | None]]) -> 
     graph, _ = clone(graph)
     inputs = {value.name: value for value in graph.inputs}
     known: dict[Symbol, Dim] = {}
-    shapes = {name: size for name, size in sizes.items() if isinstance(size, Sequence) or getattr(size, "ndim", 0)}
+    shapes = {name: size for name, size in sizes.items() if _is_shape(size)}
     for name, size in sizes.items():
         if name not in shapes:
             known |= dict.fromkeys(_symbols_named(graph, name), _size(name, size))
@@ -44,6 +44,10 @@ def rename(graph: Graph, names: Mapping[str, str]) -> Graph:
         symbol: dims.symbol(new, symbol.key) for old, new in names.items() for symbol in _symbols_named(graph, old)
     }
     return _substitute(graph, known)
+
+
+def _is_shape(given: Any) -> bool:
+    return (isinstance(given, Sequence) and not isinstance(given, str)) or getattr(given, "ndim", 0) > 0
 
 
 def _size(name: str, size: Any) -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from glassine import dims
 from glassine.dtypes import TensorType, Type
+from glassine.errors import GraphError
 from glassine.ir.graph import Graph, Value
 from glassine.ir.interpret import run_region
 from glassine.ir.op import Op, building, register, schema_of
@@ -23,6 +24,8 @@ def trace(function: Callable[..., Any], /, **inputs: Type) -> Graph:
     graph = Graph(getattr(function, "__name__", "").strip("<>"))
     with building(graph):
         results = function(**{name: graph.add_input(name, given) for name, given in inputs.items()})
+    if not isinstance(results, Value | Iterable):
+        raise GraphError(f"a traced function must return a value, or a sequence or dict of them, not {results!r}")
     if not isinstance(results, Mapping):
         results = {"y": results} if isinstance(results, Value) else {f"y{i}": y for i, y in enumerate(results)}
     for name, value in results.items():

@@ -25,7 +25,7 @@ MAX_TRACKED = 64
 _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
-def check_signature(op: Op, where: str, inputs: Sequence[Any], outputs: int | None, attributes: Any) -> Schema:
+def check_signature(op: Op, where: object, inputs: Sequence[Any], outputs: int | None, attributes: Any) -> Schema:
     """Check the counts and attribute names of one use of `op`, and return its schema."""
     schema = op.schema
     if schema is None:
@@ -43,7 +43,7 @@ def check_signature(op: Op, where: str, inputs: Sequence[Any], outputs: int | No
     return schema
 
 
-def check_dtypes(schema: Schema, where: str, names: Sequence[str], types: Sequence[Type | None]) -> None:
+def check_dtypes(schema: Schema, where: object, names: Sequence[str], types: Sequence[Type | None]) -> None:
     """Check `types` against what the schema allows at the ports `names`."""
     for index, found in enumerate(types if schema.dtypes else ()):
         allowed = schema.dtypes.get(_port(names, index))
@@ -54,15 +54,15 @@ def check_dtypes(schema: Schema, where: str, names: Sequence[str], types: Sequen
 
 def check_node(node: Node) -> Schema:
     """Check `node` against its schema and validator, without inferring anything."""
-    where = str(node)
-    schema = check_signature(node.op, where, node.inputs, len(node.outputs) or None, node.attributes)
-    check_dtypes(schema, where, schema.input_names, [value and value.type for value in node.inputs])
-    check_dtypes(schema, where, schema.output_names, [value.type for value in node.outputs])
+    schema = check_signature(node.op, node, node.inputs, len(node.outputs) or None, node.attributes)
+    if schema.dtypes:
+        check_dtypes(schema, node, schema.input_names, [value and value.type for value in node.inputs])
+        check_dtypes(schema, node, schema.output_names, [value.type for value in node.outputs])
     if schema.validator is not None:
         try:
             schema.validator(node)
         except (GlassineError, ValueError) as error:
-            raise SchemaError(f"{where}: {error}") from error
+            raise SchemaError(f"{node}: {error}") from error
     return schema
 
 
@@ -87,7 +87,10 @@ def infer_outputs(node: Node, facts: Facts) -> list[Type | None]:
     active = Scope(node, facts)
     types = apply_rule(active, inputs)
     node.symbols = tuple(active.symbols)
-    node.guards = tuple(replace(g, where=str(node), operands=tuple(_operands(node, inputs))) for g in active.guards)
+    node.guards = ()
+    if active.guards:
+        where, operands = str(node), tuple(_operands(node, inputs))
+        node.guards = tuple(replace(guard, where=where, operands=operands) for guard in active.guards)
     if node.inputs and node.op.is_pure and all(map(_is_worth_tracking, types)) and not node.regions:
         types = _with_contents(node, inputs, types)
     if facts.equal:

@@ -44,7 +44,8 @@ class IdentityRemoval:
     """The pass that removes each node whose effective type is one of `types`. It can also be called on one node."""
 
     def __init__(self, types: Collection[str] = ("StopGradient", "Identity")) -> None:
-        self.types, self.__name__ = frozenset(types), "remove_identities"
+        self.types = frozenset([types] if isinstance(types, str) else types)
+        self.__name__ = "remove_identities"
 
     def __call__(self, node: Node, visit: Visit | None = None) -> None:
         if effective_type(node) not in self.types:

@@ -22,8 +22,19 @@ def merge_duplicates(node: Node, visit: Visit) -> None:
     # Since it was filed, a node may have been erased or rewired.
     candidates[:] = [twin for twin in candidates[-8:] if twin.graph is not None and twin is not node]
     twin = next((twin for twin in candidates if _is_twin(twin, node)), None)
-    if twin is None or not substitute(node, twin.outputs, visit):
+    if twin is None or not _merge(node, twin, visit):
         candidates.append(node)
+
+
+def _merge(node: Node, twin: Node, visit: Visit) -> bool:
+    if node.op is not Constant or node.control_successors:
+        return substitute(node, twin.outputs, visit)
+    # Half the nodes of some exports are repeated constants, which have no inputs, guards or sizes to look after.
+    if is_allowed := visit.allows(node):
+        visit.touch(node.output.consumers)
+        visit.graph.replace_uses(node.output, twin.output)
+        visit.mark_deleted(node)
+    return is_allowed
 
 
 def _key(node: Node) -> Hashable | None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from glassine import dims, ir
-from glassine.dtypes import TensorType
+from glassine.dtypes import TensorType, boolean, f32, f64, i32, i64
 from glassine.errors import GlassineError
-from glassine.ir import Constant, Node
+from glassine.ir import Constant, Node, Value
+from glassine.ir.op import registered
+from glassine.ops import ConstantOfShape, Div, Pow, Sub, Where
+from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
 
 MAX_BYTES = 1 << 30
@@ -15,6 +18,8 @@ MAX_BYTES = 1 << 30
 
 MAX_GROWTH = 1 << 18
 """`fold_constants` adds at most this many bytes to the weights with any one fold."""
+
+_FILLABLE = (f32, f64, i32, i64, boolean)  # in every opset
 
 _Folded = tuple[np.ndarray | None, ...] | str | None
 
@@ -29,6 +34,33 @@ def fold_constants(node: Node) -> _Folded:
 def expand_constants(node: Node) -> _Folded:
     """Replace a node with its results even if they are larger than its inputs, as is worth doing before a run."""
     return _fold(node, MAX_BYTES)
+
+
+@rule(*(op for op in registered() if op.has("elementwise") and op.is_pure and not op.domain), reach=1)
+def fold_fills(node: Node) -> Value | None:
+    """To an elementwise operator, a tensor filled with one number is that number."""
+    numbers = {x: _filling(x) for x in node.inputs if x is not None and x.producer.op is ConstantOfShape}
+    if not numbers or not node.output.has_shape:
+        return None
+    others = [x for x in node.inputs if x is not None and x not in numbers]
+    broadcasts_each_way = node.op.has("commutative") or node.op in (Sub, Div, Pow, Where)
+    if broadcasts_each_way and any(same_shape(x, node.output) for x in others):
+        return node.op(*(x and numbers.get(x, x) for x in node.inputs), **node.attributes)
+    fill = next(iter(numbers))
+    if len(numbers) > 1 or not same_shape(fill, node.output) or node.output.dtype not in _FILLABLE:
+        return None
+    if not all(x.constant is not None and not x.rank for x in others):
+        return None
+    try:
+        (number,) = ir.evaluate(node, [x and numbers.get(x, x.constant) for x in node.inputs])
+    except GlassineError:
+        return None
+    return ConstantOfShape(*fill.producer.inputs, value=number.reshape(1))
+
+
+def _filling(x: Value) -> np.ndarray:
+    number = x.producer.attributes["value"]
+    return np.zeros((), x.dtype.numpy) if number is None else number.reshape(())
 
 
 def _fold(node: Node, max_growth: int) -> _Folded:

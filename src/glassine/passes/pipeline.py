@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from glassine import ir
-from glassine.errors import OptionError
+from glassine.errors import OptionError, did_you_mean
 from glassine.ir import Graph
 from glassine.passes import activations, algebra, cleanup, duplicates, folding, movement, normalization, sizes, weights
 from glassine.rewrite import Pass, Report, RuleSet, drive
@@ -21,6 +22,7 @@ SIMPLIFY = RuleSet(
     movement.remove_idle_movement,
     movement.remove_idle_transpose,
     algebra.remove_neutral_operand,
+    folding.fold_fills,
     algebra.remove_lone_operand,
     algebra.simplify_cast,
     algebra.simplify_where,
@@ -45,6 +47,7 @@ FUSE = RuleSet(
     normalization.fold_into_normalization,
     weights.fold_into_weights,
     weights.fold_pad_into_conv,
+    weights.fold_input_into_weights,
 )
 """Passes that make one operator of several. Results may round differently."""
 
@@ -73,6 +76,9 @@ def optimize_in_place(
     graph: Graph, passes: Pass | Iterable[Any] | None = None, *, defaults: Iterable[Any] = DEFAULT, **options: Any
 ) -> Report:
     """Do to `graph` itself what `optimize` does to a copy, and return the report of what each pass did."""
+    known = list(inspect.signature(drive).parameters)[2:]
+    if unknown := next((name for name in options if name not in known), None):
+        raise OptionError(f'optimize has no option "{unknown}"' + did_you_mean(unknown, [*known, "passes", "defaults"]))
     # A rewrite that enables one just downstream of it costs a round, and a chain of them may run the graph's length.
     options.setdefault("max_rounds", 1000 + len(graph))
     report = drive(graph, RuleSet(() if passes is None else passes, defaults), **options)

@@ -26,6 +26,8 @@ class _Sizes:
         """The nodes of the graph as it was that have not been visited. Nothing that follows them has been either."""
         self.sources: dict[Dim, Value] = {}
         """For each size, the input that has it as an axis, or the result of the node that measures it."""
+        self.inputs = {value.shape: value for value in reversed(graph.inputs) if value.has_shape}
+        """The first input of each shape."""
         self.holders: dict[Hashable, Value] = {}
         """The first value seen with each symbolic contents."""
         for value in graph.inputs:
@@ -66,7 +68,9 @@ def share_sizes(node: Node, visit: Visit) -> None:
     if not node.op.is_pure or node.regions:
         return
     holder = known.holders.get(key)
-    if holder is None or holder.graph is None or _contents(holder) != key:
+    is_stale = holder is None or holder.graph is None or _contents(holder) != key
+    # Trading a direct reading for an indirect one would have its readers rebuilt, and so on for ever.
+    if holder is None or is_stale or (_is_direct(node) and not _is_direct(holder.producer)):
         holder = known.holders[key] = node.output
     if holder is not node.output and not known.may_follow(node, holder.producer):
         substitute(node, holder, visit)
@@ -151,6 +155,9 @@ def _is_direct(node: Node) -> bool:
 def _read_from_sources(node: Node, known: _Sizes) -> Value | None:
     sizes = node.output.tensor.sizes
     assert sizes is not None and node.graph is not None
+    whole = known.inputs.get(sizes)
+    if whole is not None and whole.graph is not None and whole.shape == sizes and node.output.rank == 1:
+        return Shape(whole)
     sources = [known.source_of(size) for size in sizes]
     if (source := sources[0]) is not None and all(other is source for other in sources):
         if source.shape == sizes and node.output.rank == 1:

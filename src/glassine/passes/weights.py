@@ -16,6 +16,10 @@ from glassine.passes.folding import MAX_GROWTH
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
 
+_AFFINE = (BatchNormalization, Mul, Div, Add, Sub)
+_MAX_SHIFT = 16
+"""Moving a shift past a convolution costs the input about as many bits as the shift has before the point."""
+
 
 @dataclass(frozen=True)
 class _Affine:
@@ -32,14 +36,13 @@ class _Affine:
         return (scaled + (0 if self.shift is None else self.shift)).astype(dtype)
 
 
-@rule(BatchNormalization, Mul, Div, Add, Sub, reach=3)
+@rule(*_AFFINE, reach=3)
 def fold_into_weights(node: Node) -> Value | str | None:
     """A constant scale and shift for each channel, after a layer with constant weights, is another such layer."""
-    x = next((value for value in node.inputs if value is not None and value.constant is None), None)
-    if x is None or any(value is not None and value is not x and value.constant is None for value in node.inputs):
+    if (x := _variable(node)) is None:
         return None
     layer, bias = _layer_and_bias(x)
-    if layer is None or not x.has_shape or x.dtype not in (f32, f64, f16) or node.inputs.count(x) > 1:
+    if layer is None or x.dtype not in (f32, f64, f16):
         return None
     if layer is x.producer and layer.op is MatMul and node.op in (Add, Sub):
         return None  # this is the layer's bias
@@ -61,12 +64,44 @@ def fold_into_weights(node: Node) -> Value | str | None:
         if before is not None and layer.op is Gemm:
             before = before * layer.attributes["beta"]
         shifted = affine.bias(before, x.dtype.numpy)
-    if not all(np.isfinite(array).all() for array in (scaled, shifted) if isinstance(array, np.ndarray)):
+    if not _are_finite(scaled, shifted):
         return "the new weights would not be finite"
     if layer.op is MatMul:
         product = MatMul(layer.inputs[0], scaled)
         return product if shifted is None else product + shifted
     return layer.op(layer.inputs[0], scaled, shifted, **layer.attributes | ({"beta": 1.0} if layer.op is Gemm else {}))
+
+
+@rule(Conv, reach=2)
+def fold_input_into_weights(node: Node) -> Value | str | None:
+    """A convolution can do the scaling of its input's channels itself, and the shifting too unless it pads."""
+    image, weights, bias = (*node.inputs, None)[:3]
+    if image is None or weights is None or (step := image.producer).op not in _AFFINE:
+        return None
+    if (x := _variable(step)) is None or x.dtype not in (f32, f64):
+        return None
+    if not image.has_one_use:
+        return f"the result of {step} is needed elsewhere too"
+    if weights.producer.op is not Constant or (bias is not None and bias.constant is None):
+        return "its weights are not constants"
+    w = weights.producer.attributes["value"]
+    with np.errstate(all="ignore"):
+        if (affine := _as_affine(step, x, 1)) is None or not w.size:
+            return f"{step} does not scale and shift each channel by a constant"
+        if affine.scale is not None and not weights.has_one_use and w.nbytes > MAX_GROWTH:
+            return "its weights are shared"
+        shifted = bias and bias.constant
+        if affine.shift is not None:
+            if node.attributes["auto_pad"].startswith("SAME") or any(node.attributes["pads"] or ()):
+                return "its padding would be shifted too"
+            if np.abs(affine.shift).max() > _MAX_SHIFT:
+                return "so large a shift may centre the input, and without it the sums would lose precision"
+            shift = (_by_tap(node, w, affine.shift) * w).reshape(len(w), -1).sum(1)
+            shifted = _Affine(None, shift).bias(shifted, w.dtype)
+        scaled = weights if affine.scale is None else _by_tap(node, w, affine.scale).astype(w.dtype) * w
+    if not _are_finite(scaled, shifted):
+        return "the new weights would not be finite"
+    return Conv(x, scaled, shifted, **node.attributes)
 
 
 @rule(Conv, reach=2)
@@ -110,6 +145,23 @@ def fold_transpose_into_gemm(node: Node) -> Value | None:
         if inner.op is Transpose and permutation(inner.attributes["perm"], 2) == (1, 0):
             inputs[index], attributes[flag] = inner.inputs[0], int(not attributes[flag])
     return Gemm(*inputs, **attributes) if tuple(inputs) != node.inputs else None
+
+
+def _variable(node: Node) -> Value | None:
+    """Return the one input of `node` that is not a constant, if there is just one and its rank is known."""
+    found = [value for value in node.inputs if value is not None and value.constant is None]
+    return found[0] if len(found) == 1 and found[0].has_shape else None
+
+
+def _are_finite(*operands: Value | np.ndarray | None) -> bool:
+    return all(np.isfinite(array).all() for array in operands if isinstance(array, np.ndarray))
+
+
+def _by_tap(conv: Node, weights: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Arrange `vector`, which has an entry for each input channel, so that it broadcasts against `weights`."""
+    groups = conv.attributes["group"]
+    by_filter = np.repeat(vector.reshape(groups, -1), len(weights) // groups, axis=0)
+    return by_filter.reshape(by_filter.shape + (1,) * (weights.ndim - 2))
 
 
 def _layer_and_bias(x: Value) -> tuple[Node | None, Value | None]:

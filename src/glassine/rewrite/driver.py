@@ -85,7 +85,7 @@ def drive(
 
 def flatten(passes: Pass | Iterable[Any]) -> list[Pass]:
     """List the single passes in any nesting of lists and rule sets."""
-    if callable(passes):
+    if callable(passes) and not isinstance(passes, Op | type):
         return [passes]
     if isinstance(passes, str) or not isinstance(passes, Iterable):
         raise OptionError(f"{passes!r} is not a pass: give a rule, a rule set or a function of (node, visit)")

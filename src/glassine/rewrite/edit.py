@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from glassine.errors import GraphError
-from glassine.ir import Input, Node, Value
+from glassine.ir import Input, Node, Origin, Value
 from glassine.ir.order import has_side_effects
 
 
@@ -83,6 +83,11 @@ def is_needed(node: Node) -> bool:
         if value.uses or value.exports:
             return True
     return bool(node.control_successors) or node.op is Input or has_side_effects(node)
+
+
+def origins_within(node: Node) -> list[Origin]:
+    """List the origins of the nodes in the regions of `node`."""
+    return [origin for region in node.regions for inner in region.walk() for origin in inner.origins]
 
 
 def erase(node: Node) -> None:
