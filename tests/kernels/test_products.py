@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
-from native import check, weights
+from native import assert_close, check, weights
 
-from glassine.dtypes import f32
+import glassine
+from glassine.dtypes import bf16, f32
+from glassine.ir import trace
+from glassine.jit import target
 from glassine.ops import Gelu, Gemm, MatMul, Relu, Transpose
 
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 77, 197)]
@@ -11,6 +14,55 @@ ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 77, 197)]
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (3, 17), (64, 48), (130, 300), (2000, 35), (0, 4), (4, 0)])
 def test_products_are_right_at_every_row_count(each_target, depth, columns):
     check(lambda x: x @ weights(depth, columns), ROWS, x=f32["m", depth])
+
+
+PAIRS = pytest.mark.skipif(not target().has_spare_adders, reason="this CPU does not pair products")
+
+
+def product(x, w, **options):
+    model = glassine.compile(trace(lambda x: x @ w, x=f32["m", len(w)]), **options)
+    return model.run({"x": x.astype("f4")})["y"], model.plan.steps[0].detail
+
+
+@PAIRS
+@pytest.mark.parametrize(("depth", "columns"), [(96, 256), (97, 250), (98, 330), (385, 144), (1000, 130)])
+def test_paired_products_are_right_at_every_size(depth, columns):
+    steps = check(lambda x: Relu(x) @ weights(depth, columns) + weights(columns), ROWS, x=f32["m", depth])
+    assert "paired" in steps[-1].detail
+
+
+@PAIRS
+def test_pairing_keeps_its_accuracy_whatever_the_scales_of_rows_and_columns():
+    random = np.random.default_rng(0)
+    of_rows, of_depth, of_columns = (10 ** random.uniform(-4, 4, size) for size in ((50, 1), 300, 200))
+    x = (abs(weights(50, 300, seed=2)) * of_rows * of_depth).astype("f4")
+    w = (weights(300, 200) / of_depth[:, None] * of_columns).astype("f4")
+    found, detail = product(x, w)
+    assert "paired" in detail
+    assert (abs(found - x.astype("f8") @ w) / (abs(x) @ abs(w))).max() < 2e-6
+
+
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, 1e30, 1e-30, 0.0])
+def test_extreme_rows_come_out_as_a_plain_sum_gives_them(odd):
+    x, w = weights(20, 200, seed=2), weights(200, 200)
+    x[3], x[3, 7], x[5, 0], w[:, 9] = 0, odd, odd, 0
+    with np.errstate(invalid="ignore"):
+        for found, expected in zip(product(x, w)[0], (x.astype("f8") @ w).astype("f4")):
+            assert_close(found, expected)
+
+
+@pytest.mark.parametrize("w", [np.eye(200), np.triu(weights(200, 200)), np.full((200, 200), np.inf), np.zeros((200, 200))])
+def test_sparse_or_infinite_weights_are_not_paired(w):
+    assert "paired" not in product(weights(7, 200), w.astype("f4"))[1]
+
+
+@pytest.mark.skipif(not target().has("avx512bf16"), reason="this CPU has no bf16 dot product")
+@pytest.mark.parametrize(("depth", "columns"), [(32, 1), (33, 50), (1001, 130)])
+def test_bf16_products_are_the_f32_sums_of_rounded_factors(depth, columns):
+    x, w = weights(77, depth, seed=2), weights(depth, columns)
+    found, detail = product(x, w, precision="bf16")
+    assert "bf16" in detail
+    assert_close(found, x.astype(bf16.numpy).astype("f4") @ w.astype(bf16.numpy).astype("f4"))
 
 
 def test_bias_activation_and_residual_join_the_product():

@@ -122,6 +122,9 @@ def dispatch(
     shared = variable(False)
     with when(threads > 1):
         shared.set(compare_and_swap(pool.address(_BUSY), 0, 1))
+    with when(stride > 0):
+        for thread in loop(select(shared, threads, 1)):
+            memory(scratch + thread * stride)[0] = 0  # see `memo`
     for sharing in branch(shared):
         if not sharing:
             call(code, block, 0, iterations, scratch)

@@ -29,6 +29,11 @@ class Target:
         """Whether this is a kind of x86-64."""
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_spare_adders(self) -> bool:
+        """Whether a core can do as many AVX-512 additions as multiply-adds at once, on units of their own."""
+        return self.lanes == 16 and self.cpu.startswith("znver")
+
     def has(self, feature: str) -> bool:
         """Say whether the CPU has `feature`, by its LLVM name."""
         return feature in self.features

@@ -12,7 +12,7 @@ from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.dtypes import DType, boolean, i32, i64, u8
 from glassine.errors import SchemaError
-from glassine.jit.control import Lanes
+from glassine.jit.control import Lanes, variable, when
 from glassine.jit.emitter import POINTER, WORD, emitter
 from glassine.jit.numbers import Index, Number, llvm_type, mangled, number, vector
 
@@ -197,6 +197,11 @@ class Tensor:
 
     def _masked(self, access: str, position: Any, mask: Number, value: Number) -> Number:
         """Load with `value` in the idle lanes, or store `value`."""
+        if mask.width == 1:
+            result = variable(value)
+            with when(mask):
+                result.set(self._load(position)) if access in ("load", "gather") else self._store(position, value)
+            return result.snapshot()
         value, pointer = value.splat(mask.width), self._pointer(position)
         pointers = "p0" if access in ("load", "store") else f"v{mask.width}p0"
         name = f"llvm.masked.{access}.{mangled(value.dtype, value.width)}.{pointers}"
@@ -228,6 +233,15 @@ def scratch(dtype: DType, *shape: Dim) -> Tensor:
     start = Number(active.function.args[3], i64) + active.scratch
     active.scratch = active.scratch + dims.round_up(dims.prod(shape) * dtype.itemsize, ALIGNMENT)
     return Tensor.dense(start, dtype, shape)
+
+
+def memo() -> Tensor:
+    """Return a word that is 0 in a thread's first task of a launch, and then stays as the thread leaves it.
+
+    So does all its scratch, which lets tasks share what they have prepared. Ask for it before any other scratch.
+    """
+    assert emitter().scratch == 0
+    return scratch(i64, 1)
 
 
 def coalesce(tensors: Sequence[Tensor], keep: int = 0) -> list[Tensor]:

@@ -6,15 +6,16 @@ so weights can stream from main memory at no cost. Each tile goes through the ou
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.dtypes import f32
-from glassine.jit import In, Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
+from glassine.jit import In, Lanes, Number, Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
 from glassine.jit.numbers import Index, number
+from glassine.jit.tensor import dense_strides, memo
 from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
 
@@ -24,8 +25,9 @@ _GROUP_BYTES = 64_000
 _RESIDENT_BYTES = 200_000
 _PANEL_BYTES = 100_000
 _GROUP_COLUMNS = 256
+_LEAST_ROWS, _MOST_ROWS = 64, 192
 
-Cut: TypeAlias = Callable[[Index, Index, Index], "Tensor | tiles.Pointers"]
+Cut: TypeAlias = Callable[[Index, Index, Index], tiles.Operand]
 """From a row of a block, a start and a length along the depth, to the left operand of a tile."""
 
 
@@ -63,6 +65,37 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A task's own copy of a block of rows, in the form that another arithmetic than the plain one wants."""
+
+    fill: Callable[[Cut, Index], None]
+    """Copy so many rows."""
+    cut: Cut
+    finish: Callable[[Index, Index], Callable[[Number, Lanes], Number]]
+    """For a row and a first column, the function that turns a tile's sums at some further columns into results."""
+
+
+class Staging(Protocol):
+    """An arithmetic that needs a `Stage`."""
+
+    @property
+    def grain(self) -> int:
+        """The depth of the panels may be cut only at multiples of this."""
+
+    def stage(self, capacity: int) -> Stage:
+        """Set up a stage for at most `capacity` rows."""
+
+
+def runs(a: tiles.Operand) -> Iterator[tuple[Any, Tensor]]:
+    """Loop over the pieces of the first row of `a`, each with the place along the depth where it starts."""
+    if isinstance(a, tiles.Pointers):
+        for tap in loop(a.table.shape[0]):
+            yield tap * a.depth, Tensor.dense(a.table[tap, 0], f32, (a.depth,))  # type: ignore[arg-type]
+    else:
+        yield 0, a[0]  # type: ignore[index]
+
+
+@dataclass(frozen=True)
 class Blocking:
     """How a product is cut: the most `rows` and `panels` of a task, and the `depth` of one pass over them."""
 
@@ -73,39 +106,46 @@ class Blocking:
     """Whether the weights are too large to stay in L2."""
 
     @staticmethod
-    def of(a: Rows, panels: Dim, depth: Dim) -> Blocking:
-        panel_bytes = max(dims.estimate(depth, 256), 1) * tiles.width() * f32.itemsize
+    def of(b: Tensor, footprint: Dim, grain: Dim) -> Blocking:
+        panels, depth, width = b.shape[-3:]
+        panel_bytes = max(dims.estimate(depth * width, 256), 1) * f32.itemsize
         count = max(dims.estimate(panels, 256), 1)
-        most = max(1, min(_GROUP_BYTES // panel_bytes, _GROUP_COLUMNS // tiles.width()))
+        passes = -(-panel_bytes // _PANEL_BYTES) if isinstance(depth, int) and isinstance(grain, int) else 1
+        cut = dims.minimum(dims.round_up(dims.ceildiv(depth, passes), grain), depth) if passes > 1 else depth  # type: ignore[arg-type]
+        most = max(1, min(_GROUP_BYTES * passes // panel_bytes, _GROUP_COLUMNS // dims.estimate(width)))
         group = -(-count // -(-count // most))
-        passes = -(-panel_bytes // _PANEL_BYTES) if isinstance(depth, int) and isinstance(a.grain, int) else 1
-        cut = dims.minimum(dims.round_up(dims.ceildiv(depth, passes), a.grain), depth) if passes > 1 else depth  # type: ignore[arg-type]
         streams = count * panel_bytes > _RESIDENT_BYTES
-        fitting = _BLOCK_BYTES // (max(dims.estimate(a.footprint, 256), 1) * f32.itemsize)
-        rows = min(max(fitting, 64), 192) if streams else 48
+        fitting = _BLOCK_BYTES // (max(dims.estimate(footprint, 256), 1) * f32.itemsize)
+        rows = min(max(fitting, _LEAST_ROWS), _MOST_ROWS) if streams else 48
         return Blocking(-(-rows // tiles.ROWS) * tiles.ROWS, group, cut, streams)
 
 
 @kernel
-def gemm(a: Rows, b: In, y: Destination) -> None:
+def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None:
     """y[..., row, :] = a[..., row, :] @ b[...], with b packed as [..., panel, depth, column]."""
     *batch, rows, columns = y.shape
     panels, depth, width = b.shape[-3:]
-    most = Blocking.of(a, panels, depth)
+    most = Blocking.of(b, depth, staging.grain) if staging else Blocking.of(b, a.footprint, a.grain)
     blocks, groups, one_pass = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.depth == depth
-    span = most.panels * tiles.width()
+    span, staged = most.panels * width, memo()
     sums = scratch(f32, tiles.ROWS if one_pass else most.rows + tiles.ROWS, span)
-    read = a.reader(most.rows, y.shape)
+    read, stage = a.reader(most.rows, y.shape), staging and staging.stage(most.rows)
     cost = dims.minimum(rows, most.rows) * span * (depth + 2 * y.cycles) // (2 * target().lanes)
 
     for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
         first, count = tiles.split(rows, blocks, block)
         cut, out = read(tuple(outer), first, count), y[tuple(outer)].viewed(lambda t: t.sliced(0, first, count))  # noqa: B023
+        if stage:
+            identity = 1 + sum(i * step for i, step in zip((*outer, block), dense_strides((*batch, blocks))))
+            with when(staged[0] != identity):
+                staged[0] = identity
+                stage.fill(cut, count)
+            cut = stage.cut
         used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
         filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
         out = out.viewed(lambda t: t.sliced(1, group * span, filled))  # noqa: B023
         tile_count = (count + tiles.ROWS - 1) // tiles.ROWS
-        pace = tiles.pace(tile_count) if most.streams else 0
+        pace = tiles.pace(tile_count, width) if most.streams else 0
 
         for start in loop(1) if one_pass else loop(0, depth, most.depth):
             length = depth if one_pass else at_most(depth - start, most.depth)
@@ -117,13 +157,14 @@ def gemm(a: Rows, b: In, y: Destination) -> None:
                 is_last = True if one_pass else start + length == depth
                 with when(is_last):
                     _prefetch(out, row, height)
-                ahead = following + tile * pace * (used * length // tiles.stride())
+                ahead = following + tile * pace * (used * length // tiles.stride(width))
                 by_panel = Tensor(c.base, f32, (used, tiles.ROWS, width), (width, span, 1), c.offset)
                 tiles.multiply(cut(row, start, length), height, weights, by_panel, add=start, ahead=ahead, pace=pace)
                 with when(is_last):
                     for i in loop(height):
+                        finish = stage and stage.finish(row + i, group * span)
                         for j in lanes(filled, width=2 * target().lanes):
-                            out[row + i, j] = c[i, j]
+                            out[row + i, j] = finish(c[i, j], j) if finish else c[i, j]
 
 
 def _prefetch(out: Destination, row: Any, height: Index) -> None:

@@ -9,15 +9,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from glassine import dims
+from glassine.dims import Dim
 from glassine.dtypes import f32
-from glassine.jit import In, Lanes, Number, Out, Tensor, accumulator, cases, kernel, loop, parallel, target, variable
+from glassine.jit import (
+    In, Lanes, Number, Out, Tensor, Variable, accumulator, cases, kernel, loop, parallel, pinned, target, variable,
+)  # fmt: skip
 from glassine.jit.compiler import Code
-from glassine.jit.control import when
+from glassine.jit.control import branch, when
 from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
 from glassine.jit.numbers import Index, at_most, number, select
@@ -31,19 +34,24 @@ _CHAINS = 8
 _LINE = 64
 
 
-def width() -> int:
-    """Return the columns of a panel."""
-    return target().lanes * target().registers // 8
+def width(columns: Dim | None = None) -> int:
+    """Return the columns of the widest panel, or of the one that covers `columns` at the least cost."""
+    lanes, most = target().lanes, target().registers // 8
+    if not isinstance(columns, int):
+        return lanes * most
+    # A narrow panel loads A as often as a wide one, which costs about a third of a vector of columns.
+    return lanes * min(range(most, 0, -1), key=lambda vectors: -(-columns // (vectors * lanes)) * (vectors + 0.35))
 
 
-def pack(b: np.ndarray) -> np.ndarray:
-    """Lay `b[..., depth, columns]` out as `[..., panels, depth, width()]`, padded with zeros."""
-    *batch, depth, columns = b.shape
-    whole, rest = divmod(columns, width())
-    packed = aligned((*batch, whole + bool(rest), depth, width()), b.dtype)
-    packed[..., :whole, :, :] = b[..., : columns - rest].reshape(*batch, depth, whole, width()).swapaxes(-2, -3)
+def pack(b: np.ndarray, panel: int = 0, depth: int = 0) -> np.ndarray:
+    """Lay `b[..., rows, columns]` out as `[..., panels, depth, panel]`, padded with zeros."""
+    *batch, rows, columns = b.shape
+    panel = panel or width()
+    whole, rest = divmod(columns, panel)
+    packed = aligned((*batch, whole + bool(rest), depth or rows, panel), b.dtype)
+    packed[..., :whole, :rows, :] = b[..., : columns - rest].reshape(*batch, rows, whole, panel).swapaxes(-2, -3)
     if rest:
-        packed[..., whole, :, :rest] = b[..., columns - rest :]
+        packed[..., whole, :rows, :rest] = b[..., columns - rest :]
     return packed
 
 
@@ -51,10 +59,11 @@ def pack(b: np.ndarray) -> np.ndarray:
 def pack_panels(b: In, packed: Out) -> None:
     """Do what `pack` does, at run time."""
     *batch, depth, columns = b.shape
+    wide: Any = packed.shape[-1]
     for *outer, panel, _ in parallel(*batch, packed.shape[-3], 1, cost=depth * (4 if b.strides[-1] == 1 else 20)):
         for k in loop(depth):
-            row, count = (*outer, k), None if columns % width() == 0 else columns - number(panel) * width()
-            packed[(*outer, panel, k, Lanes(0, width()))] = b[(*row, Lanes(panel * width(), width(), count))]
+            row, count = (*outer, k), None if columns % wide == 0 else columns - number(panel) * wide
+            packed[(*outer, panel, k, Lanes(0, wide))] = b[(*row, Lanes(panel * wide, wide, count))]
 
 
 @dataclass(frozen=True)
@@ -65,33 +74,61 @@ class Pointers:
     depth: Index
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """Rows of A, of a depth that 3 divides, to be summed as `kernels.pairing` describes if they are `tame`."""
+
+    rows: Tensor
+    tame: Number
+
+
+@dataclass(frozen=True)
+class Halves:
+    """Rows of A in which, as in B, each 32-bit element is two bf16 that are neighbours along the depth."""
+
+    rows: Tensor
+
+
+Operand: TypeAlias = Tensor | Pointers | Pairs | Halves
+
+
 def multiply(
-    a: Tensor | Pointers, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0
+    a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0
 ) -> None:
     """c[panel, row, :] = a[row, :] @ b[panel], for 1 to `ROWS` rows; with `add`, on top of what is in c.
 
     `a` may have a leading axis too, with other rows for each panel. Meanwhile memory from the address `ahead` is
-    prefetched, `pace` bytes for each `stride()` rows of B.
+    prefetched, `pace` bytes for each `stride` rows of B.
     """
-    source: tuple[Any, ...]
-    if isinstance(a, Pointers):
-        form, source = "pointers", (a.table.address(), 0, a.table.strides[0], a.table.shape[0], a.depth)
-    else:
-        form = "rows" if isinstance(a.strides[-1], int) and a.strides[-1] == 1 else "strided"
-        source = (a.address(), *(0, *a.strides)[-3:], a.shape[-1])
+
+    def run(form: str, *source: Any) -> None:
+        panels = (b.address(), b.shape[0], b.strides[0])
+        invoke(_tile(form, b.shape[-1])(), rows, *source, *panels, c.address(), *c.strides[:2], add, ahead, pace)
+
+    def described(matrix: Tensor) -> tuple[Any, ...]:
+        return matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1]
+
     c.mark_written()
-    panels = (b.address(), b.shape[0], b.strides[0])
-    invoke(_tile(form)(), rows, *source, *panels, c.address(), *c.strides[:2], add, ahead, pace)
+    match a:
+        case Pointers(table, depth):
+            run("pointers", table.address(), 0, table.strides[0], table.shape[0], depth)
+        case Pairs(matrix, tame):
+            for paired in branch(tame):
+                run("pairs" if paired else "rows", *described(matrix))
+        case Halves(matrix):
+            run("halves", *described(matrix))
+        case Tensor(strides=(*_, step)):
+            run("rows" if isinstance(step, int) and step == 1 else "strided", *described(a))
 
 
-def stride() -> int:
+def stride(panel: Any = 0) -> int:
     """Return how many rows of B go by between two prefetches."""
-    return max(1, 2 * _LINE // (width() * f32.itemsize))
+    return max(1, 2 * _LINE // ((panel or width()) * f32.itemsize))
 
 
-def pace(tiles: Index) -> Any:
+def pace(tiles: Index, panel: Any = 0) -> Any:
     """Return the pace at which `tiles` passes over some panels prefetch as many bytes as those hold."""
-    return at_most((stride() * width() * f32.itemsize + tiles - 1) // tiles, _LINE)
+    return at_most((stride(panel) * (panel or width()) * f32.itemsize + tiles - 1) // tiles, _LINE)
 
 
 def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
@@ -101,55 +138,102 @@ def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
     return start, stop - start
 
 
+def count(size: Dim, panel: int = 0) -> Dim:
+    """Return how many panels hold `size` columns."""
+    return dims.ceildiv(size, panel or width())
+
+
+Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
+"""For each row of a tile, the sum of each vector of columns of each panel."""
+
+
+def _products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> None:
+    loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
+    for row, line in zip(sums, lines):
+        element = line[k + u].splat(target().lanes)
+        for column, total in row.items():
+            total += element * loaded[column]
+
+
+def _halved_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> None:
+    loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
+    for row, line in zip(sums, lines):
+        element = pinned.broadcast(line.base, k * 4, u * 4)
+        for column, total in row.items():
+            total.set(pinned.dot_bf16(total, element, loaded[column]))
+
+
+def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None:
+    """Add (a₀ + b₁)(a₁ + b₀) + a₂b₂. Two vectors of columns at a time is all that the registers hold."""
+    columns, offset = list(sums[0]), k * 4
+    for some in (columns[:2], columns[2:]) if len(columns) == 4 else (columns,):
+        b0, b1 = ({(p, j): b[p, k + u, j] for p, j in some} for u in (0, 1))
+        for row, line in zip(sums, lines):
+            a0, a1 = (pinned.broadcast(line.base, offset, u * 4) for u in (0, 1))
+            for j in some:
+                row[j].set(pinned.multiply_add(row[j], pinned.add(a0, b1[j]), pinned.add(a1, b0[j])))
+    b2 = {(p, j): b[p, k + 2, j] for p, j in columns}
+    for row, line in zip(sums, lines):
+        a2 = pinned.broadcast(line.base, offset, 8)
+        for j in columns:
+            row[j].set(pinned.multiply_add(row[j], a2, b2[j]))
+
+
 @functools.cache
-def _tile(form: str) -> Callable[[], Code]:
+def _tile(form: str, wide: int) -> Callable[[], Code]:
     @routine
     def tile(
         rows: Number, a: Number, a_panel: Number, a_stride: Number, step_or_taps: Number, depth: Number,
         b: Number, panels: Number, b_stride: Number, c: Number, c_panel: Number, c_row: Number,
         add: Number, ahead: Number, pace: Number,
     ) -> None:  # fmt: skip
-        step = step_or_taps if form == "strided" else 1
-        prefetched = variable(ahead)
+        lanes, prefetched = target().lanes, variable(ahead)
+
+        def prefetch(u: int) -> None:
+            if u % stride(wide) == 0:
+                memory(prefetched).prefetch(level=2)
+                prefetched.set(prefetched + pace)
+
+        def along(sums: Sums, lines: list[Tensor], weights: Tensor) -> None:
+            """Add up the whole depth."""
+            if form == "pairs":
+                for k in loop(0, depth, 3):
+                    for u in range(3):
+                        prefetch(u)
+                    _paired_products(sums, lines, weights, k)
+                return
+            step = _halved_products if form == "halves" else _products
+            unrolled = depth & -_UNROLL if weights.shape[0] == 1 else 0
+            for k in loop(0, unrolled, _UNROLL):
+                for u in range(_UNROLL):
+                    prefetch(u)
+                    step(sums, lines, weights, k, u)
+            for k in loop(unrolled, depth):
+                step(sums, lines, weights, k, 0)
 
         def across(panel: Number, count: int, height: int) -> None:
             """Multiply `height` rows by `count` panels at once."""
-            out = Tensor(c, f32, (count, height, width()), (c_panel, c_row, 1), panel * c_panel)
-            columns = [(p, Lanes(j, target().lanes)) for p in range(count) for j in range(0, width(), target().lanes)]
-            sums = {(p, i, j): accumulator(0.0) for i in range(height) for p, j in columns}
+            out = Tensor(c, f32, (count, height, wide), (c_panel, c_row, 1), panel * c_panel)
+            columns = [(p, Lanes(j, lanes)) for p in range(count) for j in range(0, wide, lanes)]
+            sums = [{column: accumulator(0.0) for column in columns} for _ in range(height)]
+            places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
             with when(add != 0):
-                for index, total in sums.items():
+                for total, index in places:
                     total.set(out[index])
-
-            def accumulate(lines: list[Tensor], weights: Tensor, k: Number) -> None:
-                loaded = {(p, j): weights[p, k, j] for p, j in columns}
-                for i, line in enumerate(lines):
-                    element = line[k * step].splat(target().lanes)
-                    for p, j in columns:
-                        sums[p, i, j] += element * loaded[p, j]
-
             for tap in loop(step_or_taps if form == "pointers" else 1):
                 if form == "pointers":
                     starts = [memory(a)[tap * a_stride + i] for i in range(height)]
                 else:
                     starts = [memory(a, f32).address(panel * a_panel + i * a_stride) for i in range(height)]
-                lines, first = [memory(start, f32) for start in starts], panel * b_stride + tap * depth * width()
-                weights = Tensor(b, f32, (count, depth, width()), (b_stride, width(), 1), first)
-                unrolled = depth & -_UNROLL if count == 1 else 0
-                for k in loop(0, unrolled, _UNROLL):
-                    for u in range(_UNROLL):
-                        if u % stride() == 0:
-                            memory(prefetched).prefetch(level=2)
-                            prefetched.set(prefetched + pace)
-                        accumulate(lines, weights, k + u)
-                for k in loop(unrolled, depth):
-                    accumulate(lines, weights, k)
-            for index, total in sums.items():
+                lines = [Tensor(start, f32, (depth,), (step_or_taps if form == "strided" else 1,)) for start in starts]
+                first = panel * b_stride + tap * depth * wide
+                along(sums, lines, Tensor(b, f32, (count, depth, wide), (b_stride, wide, 1), first))
+            for total, index in places:
                 out[index] = total
 
         for height in cases(rows, range(1, ROWS + 1)):
             # One or two rows have too few sums to hide the latency of a multiply-add, so they take several panels.
-            count = max(_CHAINS // (height * width() // target().lanes), 1)
+            count = max(_CHAINS // (height * wide // lanes), 1) if wide == width() and form != "pairs" else 1
             together = select(a_panel == 0, panels - panels % count, 0) if count > 1 else 0
             for panel in loop(0, together, count):
                 across(panel, count, height)
@@ -157,8 +241,3 @@ def _tile(form: str) -> Callable[[], Code]:
                 across(panel, 1, height)
 
     return tile
-
-
-def count(size: dims.Dim) -> dims.Dim:
-    """Return how many panels hold `size` columns."""
-    return dims.ceildiv(size, width())

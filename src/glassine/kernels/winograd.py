@@ -74,9 +74,10 @@ def _matrices(points: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 def transform_weights(w: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
     """From `[output, input, *taps]` to `[panel, point, input, column]`."""
     matrix = functools.reduce(np.kron, (_matrices(axis.points, axis.taps)[1] for axis in axes)).astype(np.float32)
-    by_tap = tiles.pack(w.reshape(len(w), -1).T)
-    by_tap = by_tap.reshape(len(by_tap), w.shape[1], -1, tiles.width()).swapaxes(1, 2)
-    packed = tiles.aligned((len(by_tap), len(matrix), w.shape[1], tiles.width()), np.float32)
+    width = tiles.width(len(w))
+    by_tap = tiles.pack(w.reshape(len(w), -1).T, width)
+    by_tap = by_tap.reshape(len(by_tap), w.shape[1], -1, width).swapaxes(1, 2)
+    packed = tiles.aligned((len(by_tap), len(matrix), w.shape[1], width), np.float32)
     np.matmul(matrix, by_tap.reshape(*by_tap.shape[:2], -1), out=packed.reshape(*packed.shape[:2], -1))
     return packed
 
@@ -155,7 +156,7 @@ def winograd_input(x: In, zeros: In, v: Out, axes: tuple[Axis, ...]) -> None:
 def winograd_output(v: In, u: In, y: Destination, axes: tuple[Axis, ...]) -> None:
     """Multiply `v[tile, point, channel]` by the weights `u[panel, point, channel, column]` and interpolate into y."""
     count, total, channels = v.shape
-    points, width, columns = [axis.points for axis in axes], tiles.width(), y.shape[-1]
+    points, width, columns = [axis.points for axis in axes], tiles.width(y.shape[-1]), y.shape[-1]
     most = min(max(_BLOCK_BYTES // dims.estimate(total * channels * f32.itemsize) // tiles.ROWS, 3), 8) * tiles.ROWS
     blocks = dims.ceildiv(count, most)
     products, between = scratch(f32, most, total, width), scratch(f32, *points, width)
@@ -165,11 +166,11 @@ def winograd_output(v: In, u: In, y: Destination, axes: tuple[Axis, ...]) -> Non
     for block, panel in parallel(blocks, u.shape[0], cost=cost):
         first, rows = tiles.split(count, blocks, block)
         tile_count = (rows + tiles.ROWS - 1) // tiles.ROWS
-        pace = tiles.pace(tile_count) if streams else 0
+        pace = tiles.pace(tile_count, width) if streams else 0
         for tile in loop(tile_count):
             row, height = tiles.split(rows, tile_count, tile)
             a, c = v.sliced(0, first + row, height), products.sliced(0, row, height).transposed(1, 0, 2)
-            ahead = u.address(panel + 1) + tile * pace * (total * channels // tiles.stride())
+            ahead = u.address(panel + 1) + tile * pace * (total * channels // tiles.stride(width))
             tiles.multiply(a.transposed(1, 0, 2), height, u[panel], c, ahead=ahead, pace=pace)
 
         left = columns - number(panel) * width

@@ -37,7 +37,7 @@ class Shared:
     names: Counter[str] = field(default_factory=Counter)
     slots: dict[str, Slot] = field(default_factory=dict)
     """Every slot, of whichever plan."""
-    prepared: dict[Hashable, tuple[Any, np.ndarray]] = field(default_factory=dict)
+    prepared: dict[Hashable, tuple[np.ndarray, Any]] = field(default_factory=dict)
 
 
 @dataclass
@@ -136,12 +136,17 @@ class Builder:
 
     def prepared(self, value: Value | None, key: Hashable, prepare: Callable[[np.ndarray], np.ndarray]) -> Tensor:
         """Return `prepare` of a constant, such as packed weights. It is called once for each array and `key`."""
-        assert value is not None and value.constant is not None
+        assert value is not None
+        return self.constant(self.once(value, key, prepare), f"{value.name or self.draft.name}/packed")
+
+    def once(self, value: Value, key: Hashable, prepare: Callable[[np.ndarray], Any]) -> Any:
+        """Return `prepare` of a constant, whatever that gives, calling it once for each array and `key`."""
+        assert value.constant is not None
         array = value.constant
         identity = array.ctypes.data, array.shape, array.strides, array.dtype, key
         if identity not in self.shared.prepared:
             self.shared.prepared[identity] = array, prepare(array)  # the array is kept, so its address stays its own
-        return self.constant(self.shared.prepared[identity][1], f"{value.name or self.draft.name}/packed")
+        return self.shared.prepared[identity][1]
 
     def launch(self, launch: Launch, detail: str = "", flops: Dim = 0) -> None:
         """Add a launch to the step. `detail` says which kernel it got and why."""

@@ -21,7 +21,7 @@ from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import gemm
 from glassine.kernels.patches import Patches
 from glassine.lower.builder import Builder, channels_last
-from glassine.lower.products import multiply, packed_at_run_time, with_axis
+from glassine.lower.products import Packed, multiply, packed_at_run_time, packed_constant, with_axis
 from glassine.lower.table import lowering, not_f32
 from glassine.ops.nn.window import Window, sliding_window
 
@@ -66,14 +66,15 @@ class Convolution:
         x = x.transposed(*self.order)
         return replace(x, shape=(*x.shape[:-1], self.groups * self.channels))
 
-    def panels(self) -> Tensor:
+    def packed(self) -> Packed:
         """Return the weights as `[group, panel, taps * channel, column]`."""
         shape: Any = self.groups, self.weights.shape[0] // self.groups, dims.prod(self.weights.shape[1:])
         if self.weights.constant is None:
             w: Any = self.builder.ordered(self.weights, self.order).transposed(*self.order).reshaped(*shape)
             return packed_at_run_time(w.transposed(0, 2, 1), self.builder)
         order, key = self.order, ("convolution", self.groups)
-        return self.builder.prepared(self.weights, key, lambda w: tiles.pack(w.transpose(order).reshape(shape).mT))
+        rows = self.image.shape[0] * dims.prod(self.window.output)
+        return packed_constant(self.weights, key, lambda w: w.transpose(order).reshape(shape).mT, rows, self.builder)
 
     def zeros(self, count: Any) -> Tensor:
         """Return what a tap in the padding reads."""
@@ -108,7 +109,7 @@ def convolve(problem: Convolution, y: Destination) -> None:
         a = problem.pixels()
         for axis, (begin, size) in enumerate(zip(window.begins, window.output), 1):
             a = a.sliced(axis, -begin, size)
-        multiply(a, problem.panels(), y, problem.builder, "pointwise convolution as GEMM")
+        multiply(a, problem.packed(), y, problem.builder, "pointwise convolution as GEMM")
     elif axes := _winograd_tiling(problem):
         _winograd(problem, axes, y)
     else:
@@ -137,13 +138,14 @@ def _implicit_gemm(problem: Convolution, y: Destination) -> None:
     x = _by_group(x, problem.groups)
     zeros = problem.zeros(x.shape[-1])
     patches = Patches(x, zeros, window.output, kernel, window.strides, window.dilations, begins, padded)
-    weights = problem.panels()
-    flops = 2 * y.y.size * weights.shape[-2]
+    packed = problem.packed()
+    weights, flops = packed.panels, 2 * y.y.size * dims.prod(problem.weights.shape[1:])
     y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: _by_group(t, problem.groups))
     for _ in y.shape[1:-2]:
         weights = with_axis(weights, 1)
     weights = weights.expanded((*y.shape[:-2], *weights.shape[-3:]))
-    problem.builder.launch(gemm.launch(patches, weights, y), "convolution as implicit GEMM", flops)
+    launch = gemm.launch(patches, weights, y, packed.staging)
+    problem.builder.launch(launch, "convolution as implicit GEMM" + packed.note, flops)
 
 
 def _padded_along_rows(problem: Convolution) -> Tensor:
@@ -175,7 +177,8 @@ def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
     window, rank = problem.window, len(problem.window.kernel)
     if problem.groups > 1 or problem.weights.constant is None or rank > 2 or set(window.strides) != {1}:
         return None
-    inputs, outputs = problem.channels, dims.estimate(dims.round_up(problem.weights.shape[0], tiles.width()))
+    columns = problem.weights.shape[0]
+    inputs, outputs = problem.channels, dims.estimate(dims.round_up(columns, tiles.width(columns)))
     images = dims.estimate(problem.image.shape[0], 1)
 
     def cycles(places: dims.Dim, products: Any, transforms: int) -> float:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from glassine import dims, ops
+from glassine.dims import Dim
 from glassine.dtypes import f32
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
 from glassine.jit.tensor import coalesce
-from glassine.kernels import tiles
+from glassine.kernels import halving, pairing, tiles
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Matrix, gemm
+from glassine.kernels.gemm import Matrix, Staging, gemm
 from glassine.lower.builder import Builder
 from glassine.lower.table import lowering, not_f32
+
+_LEAST_HALVED = 32
+"""A shallower product gains less from bf16 than rounding its rows costs."""
 
 
 def with_axis(x: Tensor, axis: int) -> Tensor:
@@ -25,23 +31,56 @@ def with_axis(x: Tensor, axis: int) -> Tensor:
     return replace(x, shape=(*x.shape[:axis], 1, *x.shape[axis:]), strides=(*x.strides[:axis], 0, *x.strides[axis:]))
 
 
-def packed_at_run_time(b: Tensor, builder: Builder) -> Tensor:
+@dataclass(frozen=True)
+class Packed:
+    """The right operand of a product, as `panels[..., panel, depth, column]`, and the arithmetic that it is for."""
+
+    panels: Tensor
+    staging: Staging | None = None
+    note: str = ""
+
+
+def packed_at_run_time(b: Tensor, builder: Builder) -> Packed:
     """Pack a matrix that is not a constant into a temporary."""
     *batch, depth, columns = b.shape
-    packed = builder.temporary(f32, *batch, tiles.count(columns), depth, tiles.width())
-    builder.launch(tiles.pack_panels.launch(b, packed))
-    return packed
+    width = tiles.width(columns)
+    panels = builder.temporary(f32, *batch, tiles.count(columns, width), depth, width)
+    builder.launch(tiles.pack_panels.launch(b, panels))
+    return Packed(panels, note=", packing B as it runs")
 
 
-def multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detail: str) -> None:
-    """Launch y = a @ packed, where `a` and `y` have the same axes but for the last."""
-    flops = 2 * y.y.size * a.shape[-1]
-    if dims.prod(packed.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
-        packed = packed[(0,) * (packed.rank - 3)]
+def packed_constant(
+    value: Value, key: Hashable, arrange: Callable[[np.ndarray], np.ndarray], rows: Dim, builder: Builder
+) -> Packed:
+    """Pack the matrices that `arrange` makes of a constant, for the fastest arithmetic on so many contiguous `rows`."""
+    assert value.constant is not None
+    *batch, depth, columns = arrange(np.broadcast_to(np.float32(0), value.constant.shape)).shape
+    if rows != 0 and builder.shared.precision == "bf16" and depth >= _LEAST_HALVED:
+        panels = builder.prepared(value, (key, "bf16"), lambda w: halving.pack(arrange(w)))
+        return Packed(panels, halving.Halving(depth), ", in bf16")
+    if dims.estimate(rows) >= tiles.ROWS and math.prod(batch) == 1 and pairing.pays(depth, columns):
+        arrays = builder.once(value, (key, "paired"), lambda w: pairing.balance(arrange(w).reshape(depth, columns)))
+        if arrays is not None:
+            panels, *scales = (builder.constant(array, f"{value.name}/packed") for array in arrays)
+            panels = panels.expanded((*batch, *panels.shape))
+            return Packed(panels, pairing.Pairing(*scales), ", with paired products")
+    return Packed(builder.prepared(value, key, lambda w: tiles.pack(arrange(w), tiles.width(columns))))
+
+
+def contiguous_rows(a: Tensor) -> Dim:
+    """Return how many rows `a` has, or 0 if they are too scattered to stage."""
+    return dims.prod(a.shape[:-1]) if a.strides[-1] == 1 else 0
+
+
+def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder, detail: str) -> None:
+    """Launch y = a @ b, where `a` and `y` have the same axes but for the last."""
+    flops, panels = 2 * y.y.size * a.shape[-1], b.panels
+    if dims.prod(panels.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
+        panels = panels[(0,) * (panels.rank - 3)]
         a, *tensors = coalesce([a, *y.tensors], keep=1)
         y = y.over(tensors)
-    packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(gemm.launch(Matrix(a), packed, y), detail, flops)
+    panels = panels.expanded((*y.shape[:-2], *panels.shape[-3:]))
+    builder.launch(gemm.launch(Matrix(a), panels, y, b.staging), detail + b.note, flops)
 
 
 @lowering(ops.MatMul, unless=(not_f32,), fuses=True)
@@ -54,11 +93,8 @@ def _matmul(node: Node, builder: Builder) -> None:
     if left.rank == 1:
         y = y.viewed(lambda t: with_axis(t, -2))
     a = builder.broadcast(left, (*y.shape[:-1], left.shape[-1]))
-    constant = right.constant is not None
-    multiply(a, _panels(right, builder), y, builder, "GEMM" + (" over packed weights" if constant else ", packing B"))
-
-
-def _panels(b: Value, builder: Builder) -> Tensor:
-    if b.constant is not None:
-        return builder.prepared(b, "matrix", lambda array: tiles.pack(array[:, np.newaxis] if b.rank == 1 else array))
-    return packed_at_run_time(with_axis(builder.read(b), -1) if b.rank == 1 else builder.read(b), builder)
+    if right.constant is None:
+        b = packed_at_run_time(with_axis(builder.read(right), -1) if right.rank == 1 else builder.read(right), builder)
+    else:
+        b = packed_constant(right, "matrix", lambda w: w[:, None] if w.ndim == 1 else w, contiguous_rows(a), builder)
+    multiply(a, b, y, builder, "GEMM")

@@ -1,0 +1,47 @@
+"""AVX-512 instructions that LLVM must leave as they are spelled, and in order.
+
+A loop that needs all 32 registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
+through other registers, and spills. It also turns an integer broadcast, which AMD's cores do in the load unit, into a
+float one, which takes a turn on the arithmetic units.
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from glassine.dtypes import DType, f32, u16
+from glassine.jit.emitter import emitter
+from glassine.jit.numbers import Number, llvm_type
+
+WIDTH = 16
+
+
+def broadcast(address: Number, offset: Number, displacement: int = 0) -> Number:
+    """Return the f32 at the sum of an address and two byte counts, in every lane."""
+    return _instruction(f"vpbroadcastd {displacement}($1,$2), $0", "=v,r,r", f32, address, offset)
+
+
+def add(a: Number, b: Number) -> Number:
+    """Return a + b."""
+    return _instruction("vaddps $1, $2, $0", "=v,v,v", f32, a, b)
+
+
+def multiply_add(total: Number, a: Number, b: Number) -> Number:
+    """Return total + a · b, in the register of `total`."""
+    return _instruction("vfmadd231ps $1, $2, $0", "=v,v,v,0", f32, a, b, total)
+
+
+def dot_bf16(total: Number, a: Number, b: Number) -> Number:
+    """Return `total` plus, in each lane, the products of the two bf16 that `a` and `b` hold there."""
+    return _instruction("vdpbf16ps $1, $2, $0", "=v,v,v,0", f32, a, b, total)
+
+
+def to_bf16(x: Number) -> Number:
+    """Return the bits of the nearest bf16 of each lane."""
+    return _instruction("vcvtneps2bf16 $1, $0", "=v,v", u16, x)
+
+
+def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:
+    values = [operand.ir for operand in operands]
+    signature = ir.FunctionType(llvm_type(dtype, WIDTH), [value.type for value in values])
+    return Number(emitter().builder.asm(signature, text, constraints, values, side_effect=True), dtype, WIDTH)
