@@ -1,12 +1,14 @@
 """glassine: a neural-network compiler and CPU runtime that you can see into."""
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from glassine.errors import GlassineError
 
 if TYPE_CHECKING:
     from glassine.api import Model, compile
+    from glassine.api.stream import Stream
     from glassine.ir import Graph
     from glassine.onnxio import read as load
     from glassine.onnxio import save
@@ -14,13 +16,16 @@ if TYPE_CHECKING:
     from glassine.runtime import Observer
 
 __version__ = "0.1.0"
-__all__ = ["GlassineError", "Graph", "Model", "Observer", "compile", "load", "optimize", "save"]
+__all__ = ["GlassineError", "Graph", "Model", "Observer", "Stream", "compile", "load", "optimize", "save"]
+
+_IMPORTED = time.time_ns()  # a source file that changes later may not be the code that runs, which the cache must know
 
 # Each is imported when first used, so that a program pays only for what it needs.
 _HOMES = {
     "Graph": "ir:Graph",
     "Model": "api:Model",
     "Observer": "runtime:Observer",
+    "Stream": "api.stream:Stream",
     "compile": "api:compile",
     "load": "onnxio:read",
     "optimize": "passes:optimize",

@@ -111,7 +111,7 @@ def lanes(count: Index, *, width: int = 0) -> Iterator[Lanes]:
     """A native loop over `count` elements, a vector at a time. The body is emitted again, masked, for the tail."""
     active = emitter()
     width = width or active.target.lanes
-    left = count % width
+    left = count % width if width > 1 else 0
     for start in loop(0, count - left, width):
         yield Lanes(start, width)
     if not isinstance(left, int) or left:

@@ -11,9 +11,12 @@ from glassine.jit.compiler import Code
 from glassine.jit.launch import Launch
 from glassine.lower import (  # noqa: F401 (they register lowerings)
     attention,
+    blockwise,
     control,
     convolution,
     custom,
+    decoding,
+    dequantize,
     generate,
     indexing,
     measure,

@@ -175,7 +175,8 @@ class _Steps:
             if fits and not buffers[source].users & ~finished:
                 assembly.house(step, result, finished, buffers.pop(source))
         for storage in assembly.liveness.writes[index]:
-            assembly.house(step, storage, finished)
+            if storage not in step.updates:
+                assembly.house(step, storage, finished)
         described = [self._launch(step, launch) for launch in step.launches]
         if self.stretch is not None:
             self.stretch.launches.append(described or [self.writer.allocate(*[0] * (Described.BLOCK + 1))])

@@ -79,6 +79,8 @@ class NativeStep(Step):
     """Pairs of an input's and an output's storage, equal in bytes, that may be one if the input dies here."""
     binds: Mapping[Symbol, Tensor] = field(default_factory=dict)
     """Sizes that the launches work out, each left in an i64 scalar."""
+    updates: tuple[str, ...] = ()
+    """Inputs of the plan that it writes in place, as a cache that the caller lends for that."""
     engine: str = "jit"
 
     @property

@@ -1,0 +1,228 @@
+"""Integer operators give exactly what their NumPy references give, on every target."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import glassine
+from glassine import dims, ops
+from glassine.dtypes import DType, f32, i8, i32, u8
+from glassine.ir import interpret, trace
+from glassine.jit import Lanes, Tensor, kernel, target, targets
+from glassine.jit.bytes import dot, portable_dot
+from glassine.jit.direct import run
+from glassine.jit.launch import compiling_for
+from glassine.kernels import integer
+from glassine.kernels.formula import Destination
+from glassine.kernels.gemm import Matrix
+from glassine.ops.nn import microsoft_quantized as microsoft
+
+
+def draw(dtype, *shape, seed=1):
+    """Bytes of which half are extreme, so that any sum of pairs that can saturate does."""
+    random, limits = np.random.default_rng(seed), np.iinfo(dtype.numpy)
+    extreme = random.choice([limits.min, limits.max], shape)
+    ordinary = random.integers(limits.min, limits.max, shape, endpoint=True)
+    return np.where(random.random(shape) < 0.5, extreme, ordinary).astype(dtype.numpy)
+
+
+def scales(*shape, size=0.01, seed=2):
+    return np.asarray(size * np.random.default_rng(seed).uniform(0.5, 2, shape), np.float32)
+
+
+def check(function, runs=({},), *, steps=0, **inputs):
+    """Assert that the plan is native and no further than `steps` from the reference. Return what its steps are."""
+    graph = trace(function, **inputs)
+    model = glassine.compile(graph, backend="jit", threads=2)
+    assert [step.detail for step in model.plan.walk() if step.kind == "numpy"] == []
+    for sizes in runs:
+        feed = {}
+        for seed, x in enumerate(graph.inputs):
+            shape = [dims.substitute(dim, {s: sizes[s.name] for s in dims.symbols_of(dim)}) for dim in x.shape]
+            real = np.asarray(np.random.default_rng(seed).standard_normal(shape), np.float32)
+            feed[x.name] = real if x.dtype is f32 else draw(x.dtype, *shape, seed=seed + 10)
+        found = model.run(feed)
+        for name, expected in interpret(graph, feed).items():
+            assert (found[name].dtype, found[name].shape) == (expected.dtype, expected.shape)
+            if expected.dtype == np.float32 and expected.ndim:
+                np.testing.assert_allclose(found[name], expected, atol=1e-5 * np.abs(expected).max(initial=0))
+            else:
+                np.testing.assert_allclose(found[name].astype(float), expected, rtol=0, atol=steps)
+                assert np.count_nonzero(found[name] != expected) <= 0.01 * expected.size
+    return model.plan
+
+
+def details(plan):
+    return [step.detail for step in plan.steps]
+
+
+@kernel
+def dots(a, b, y):
+    bytes_, words = Lanes(0, 4 * target().lanes), Lanes(0, target().lanes)
+    y[0, words] = dot(y[0, words], a[bytes_], b[bytes_])
+    y[1, words] = dot(y[1, words], a[bytes_] >> 1, b[bytes_], small=True)
+    y[2, words] = portable_dot(a[bytes_], b[bytes_])
+
+
+@pytest.mark.parametrize("chosen", [targets.current(), *map(targets.TARGETS.get, targets.runnable())], ids=repr)
+def test_dot_products_do_not_saturate(chosen):
+    chosen = replace(chosen, triple=targets.current().triple)
+    arrays = {"a": draw(u8, 4 * chosen.lanes), "b": draw(i8, 4 * chosen.lanes, seed=2)}
+    arrays["a"][:8], arrays["b"][:4], arrays["b"][4:8] = 255, -128, 127
+    arrays["y"] = np.full((3, chosen.lanes), 5, np.int32)
+    with compiling_for(chosen):
+        launch = dots.launch(*(Tensor.dense(name, DType.of(x.dtype), x.shape) for name, x in arrays.items()))
+    run(launch, arrays)
+    whole, halved = ((a.astype(int) * arrays["b"]).reshape(-1, 4).sum(1) for a in (arrays["a"], arrays["a"] >> 1))
+    np.testing.assert_array_equal(arrays["y"], [whole + 5, halved + 5, whole])
+
+
+@pytest.mark.parametrize(
+    ("name", "feature"), [("neon", ""), ("neon", "dotprod"), ("neon", "i8mm"), ("avx2", "avxvnni")]
+)
+def test_the_product_compiles_for_other_cpus(name, feature):
+    baseline = targets.TARGETS[name]
+    with compiling_for(replace(baseline, features=(*baseline.features, *filter(None, [feature])))):
+        a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, integer.width(5)))
+        launch = integer.byte_gemm.launch(Matrix(a), b, Destination(Tensor.dense("y", i32, (7, 5))), 12)
+    assert all(code.image.startswith(b"\x7fELF") for code in (launch.code, *launch.code.callees))
+
+
+@pytest.mark.parametrize(("left", "right", "depth", "columns"), [(u8, i8, 132, 277), (i8, u8, 37, 19)])
+def test_matmul_with_weights(each_target, left, right, depth, columns):
+    b, zeros = draw(right, depth, columns), draw(right, columns)
+    runs = [{"n": n} for n in (0, 1, 5, 64)]
+    plan = check(lambda a, zero: ops.MatMulInteger(a, b, zero, zeros), runs, a=left[2, "n", depth], zero=left[()])
+    assert "int8 GEMM over packed weights" in details(plan)
+
+
+def test_matmul_of_two_inputs_with_zero_points_by_row(each_target):
+    runs = [{"m": 3, "k": 7, "n": 70}, {"m": 13, "k": 64, "n": 1}, {"m": 2, "k": 0, "n": 3}]
+    check(
+        lambda **x: ops.MatMulInteger(*x.values()), runs, a=u8[2, 1, "m", "k"], b=u8[3, "k", "n"], c=u8["m"], d=u8["n"]
+    )
+
+
+@pytest.mark.parametrize(("a", "b"), [((9,), (2, 9, 5)), ((4, 9), (9,)), ((9,), (9,))])
+def test_matmul_of_vectors(a, b):
+    check(lambda x, y: ops.MatMulInteger(x, y, np.int8(3), np.int8(-7)), x=i8[a], y=i8[b])
+
+
+CONVOLUTIONS = {
+    "padded": ((21, 20, 3, 3), {"pads": (1, 2, 0, 1), "dilations": (1, 2)}),
+    "stem": ((9, 3, 5, 5), {"pads": (2, 2, 2, 2), "strides": (2, 2)}),
+    "pointwise": ((70, 18, 1, 1), {}),
+    "grouped": ((6, 5, 2, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
+    "depthwise": ((19, 1, 3, 3), {"group": 19, "pads": (1, 1, 1, 1)}),
+}
+
+
+def check_convolution(kind, left, right, constant_weights=True):
+    shape, attributes = CONVOLUTIONS[kind]
+    w, zeros, channels = draw(right, *shape), draw(right, shape[0]), shape[1] * attributes.get("group", 1)
+    inputs = {"x": left["n", channels, "h", 11], "zero": left[()]} | ({} if constant_weights else {"w": right[shape]})
+    runs = [{"n": 2, "h": 7}, {"n": 1, "h": 12}]
+    return check(lambda x, zero, w=w: ops.ConvInteger(x, w, zero, zeros, **attributes), runs, **inputs)
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+def test_convolution(each_target, kind):
+    assert any(detail.startswith("int8") for detail in details(check_convolution(kind, u8, i8)))
+
+
+@pytest.mark.parametrize("kind", ["stem", "grouped", "depthwise"])
+def test_convolution_with_other_signs_and_weights_as_an_input(kind):
+    check_convolution(kind, i8, u8, constant_weights=False)
+
+
+def test_dynamic_quantization(each_target):
+    check(lambda x: ops.DynamicQuantizeLinear(x), [{"n": n} for n in (1, 77, 100_003)], x=f32[3, "n"])
+
+
+@pytest.mark.parametrize("x", [[0, 0], [1, 5], [-3, -1], [-127.5, 0.5, 1.5, 127.5]])
+def test_dynamic_quantization_of_odd_ranges(x):
+    graph, feed = trace(lambda x: ops.DynamicQuantizeLinear(x), x=f32[len(x)]), {"x": np.float32(x)}
+    np.testing.assert_equal(glassine.compile(graph).run(feed), interpret(graph, feed))
+
+
+def test_a_dynamic_layer_stores_no_integer_sums():
+    def layer(x, residual):
+        q, scale, zero = ops.DynamicQuantizeLinear(x)
+        sums = ops.MatMulInteger(q, draw(i8, 40, 24), zero, np.zeros(24, np.int8))
+        return ops.Relu(ops.Cast(sums, to=f32) * (scale * scales(24)) + scales(24)) + residual
+
+    plan = check(layer, x=f32[9, 40], residual=f32[9, 24])
+    assert details(plan)[-1] == "int8 GEMM over packed weights"
+
+
+@pytest.mark.parametrize("dtype", [u8, i8], ids=str)
+def test_qlinear_operators(each_target, dtype):
+    zero, step = dtype.numpy.type(101), scales(size=0.9)
+    w, bias = draw(i8, 17, 8, 3, 3), np.arange(17, dtype=np.int32) * 999
+
+    def layers(x, a):
+        y = ops.QLinearConv(x, scales(), zero, w, scales(17), np.int8(0), step / 9, zero, bias, pads=(1, 1, 1, 1))
+        z = ops.QLinearMatMul(a, scales(), zero, draw(i8, 33, 21), scales(21), draw(i8, 21), step / 4, zero)
+        return y, z, microsoft.QGemm(a, scales(), zero, draw(i8, 17, 33), scales(17), np.int8(0), bias, transB=1)
+
+    check(layers, x=dtype[1, 8, 6, 5], a=dtype[7, 33])
+
+
+def test_qlinear_companions():
+    def layers(a, b):
+        first, second, result = ((scales(seed=seed), np.uint8(40 * seed)) for seed in (1, 2, 3))
+        return (
+            microsoft.QLinearAdd(a, *first, b, *second, *result),
+            microsoft.QLinearMul(a, *first, b, *second, *result),
+            microsoft.QLinearGlobalAveragePool(a, *first, *result),
+            microsoft.QLinearSigmoid(a, *first, *result),
+        )
+
+    check(layers, steps=1, a=u8[2, 70, 3, 5], b=u8[2, 70, 3, 5])
+
+
+def rounded(x, scale, zero):
+    return ops.DequantizeLinear(ops.QuantizeLinear(x, scale, zero), scale, zero)
+
+
+def stored(beside, *shape, axis=0, seed=1):
+    weights = beside.graph.add_constant(draw(i8, *shape, seed=seed))
+    return ops.DequantizeLinear(weights, scales(shape[axis], size=0.002), np.zeros(shape[axis], np.int8), axis=axis)
+
+
+@pytest.mark.parametrize("dtype", [u8, i8], ids=str)
+def test_a_residual_block_keeps_its_activations_in_bytes(dtype):
+    def block(x):
+        zero, step = dtype.numpy.type(90), scales(size=0.1)
+        x = ops.DequantizeLinear(x, scales(), zero)
+        x = rounded(ops.Conv(x, stored(x, 16, 16, 1, 1), scales(16)), step, zero)
+        x = rounded(ops.MaxPool(x, kernel_shape=(2, 2)), step, zero)
+        a = rounded(ops.Conv(x, stored(x, 24, 16, 3, 3), scales(24), pads=(1, 1, 1, 1)), scales(seed=5, size=0.2), zero)
+        b = rounded(ops.Conv(x, stored(x, 24, 16, 1, 1)), scales(seed=6, size=0.1), zero)
+        return ops.QuantizeLinear(ops.Relu(a + b), scales(seed=7, size=0.3), zero)
+
+    plan = check(block, steps=1, x=dtype[1, 16, 9, 9])
+    assert sum(detail.startswith("int8") for detail in details(plan)) == 3
+    assert {plan.slots[name].type.dtype.bits for step in plan.steps for name in step.outputs} == {8}
+
+
+def test_dequantized_products_become_integer_ones():
+    def layers(x):
+        x = ops.DequantizeLinear(x, scales(), np.uint8(3))
+        dense = ops.Gemm(x, stored(x, 13, 20), scales(13), transB=1, alpha=0.5, beta=2.0)
+        return dense, x @ stored(x, 20, 9, axis=1), x @ ops.Transpose(x, perm=(1, 0))
+
+    found = details(check(layers, x=u8[5, 20]))
+    assert {detail for detail in found if "GEMM" in detail} == {"int8 GEMM over packed weights", "int8 GEMM, packing B"}
+
+
+def test_scales_along_the_sum_and_float_activations_stay_in_float():
+    def layers(x, real):
+        return ops.DequantizeLinear(x, scales()) @ stored(x, 20, 20, axis=0), real @ stored(x, 20, 4000, axis=1)
+
+    assert details(check(layers, x=u8[5, 20], real=f32[5, 20])).count("GEMM over packed weights") == 2
+
+
+def test_pooling_does_not_move_across_a_negative_scale():
+    check(lambda x: ops.MaxPool(ops.DequantizeLinear(x, np.float32(-0.5)), kernel_shape=(2, 2)), x=u8[1, 3, 4, 4])
