@@ -12,6 +12,7 @@ from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import DType, TensorType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from glassine.errors import RunError, SchemaError, ShapeError
+from glassine.ir import Value
 from glassine.ir.sizes import Facts, Scope, assume_at_most, require_equal, scope
 from glassine.ir.typecheck import MAX_TRACKED
 
@@ -58,11 +59,16 @@ def scalar(t: TensorType, what: str) -> Dim | None:
     return t.sizes[0] if t.sizes else None
 
 
-def require_rank(t: TensorType, least: int, most: int | None = None, what: str = "its input") -> None:
-    """Demand that `t` have at least `least` axes, and at most `most`."""
-    if t.rank < least or (most is not None and t.rank > most):
-        wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
-        raise ShapeError(f"{what} has {t.rank} axes, but needs {wanted}")
+def require_rank(x: TensorType | Value, what: str, *ranks: int) -> None:
+    """Demand that `x` have one of `ranks`."""
+    if x.rank not in ranks:
+        raise ShapeError(f"{what} must have rank {' or '.join(map(str, ranks))}, not {x.rank}")
+
+
+def require_least_rank(x: TensorType | Value, what: str, rank: int) -> None:
+    """Demand that `x` have at least `rank` axes."""
+    if x.rank < rank:
+        raise ShapeError(f"{what} must have at least {rank} axes, not {x.rank}")
 
 
 def require_choice(name: str, given: Any, choices: Collection[Any]) -> None:

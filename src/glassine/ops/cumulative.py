@@ -7,12 +7,12 @@ import numpy as np
 from glassine.dtypes import TensorType
 from glassine.ir import Op, op
 from glassine.ir.sizes import normalize_axis
-from glassine.ops.common import FLOATS, INDICES, NUMBERS, require_rank, scalar, widened
+from glassine.ops.common import FLOATS, INDICES, NUMBERS, require_least_rank, scalar, widened
 
 
 def _cumulative(name: str, doc: str, combine: np.ufunc) -> Op:
     def rule(x: TensorType, axis: TensorType, *, exclusive: int = 0, reverse: int = 0) -> TensorType:
-        require_rank(x, 1)
+        require_least_rank(x, "its input", 1)
         if isinstance(known := scalar(axis, "the axis"), int):
             normalize_axis(known, x.rank)
         return x

@@ -19,7 +19,7 @@ from glassine.ops.common import NUMBERS, widened
 from glassine.ops.gather import Gather
 from glassine.ops.reduce import ReduceSum
 from glassine.ops.shapes import Identity, Squeeze, Transpose
-from glassine.ops.spelling import extents, in_float32, positions, ranked, reshaped
+from glassine.ops.spelling import extents, in_float32, positions, ranked, reshape
 
 Labels = list[int]
 """A label for each axis: a letter's code or, for the axes of an ellipsis, a negative number counted from their end."""
@@ -109,7 +109,7 @@ class _Factor(NamedTuple):
         pair = [axis for axis, other in enumerate(self.labels) if other == label][:2]
         rest = [axis for axis in range(len(self.labels)) if axis not in pair]
         *sizes, n, _ = extents(moved := Transpose(self.value, perm=rest + pair))
-        picked = Gather(reshaped(moved, [*sizes, n * n]), positions(moved, n) * (n + 1), axis=-1)
+        picked = Gather(reshape(moved, *sizes, n * n), positions(moved, n) * (n + 1), axis=-1)
         return _Factor(picked, [*(self.labels[axis] for axis in rest), label]).diagonal()
 
 
@@ -126,9 +126,9 @@ def _contract(a: _Factor, b: _Factor, needed: Labels) -> _Factor:
     first, lefts, rights = len(batch), extents(left), extents(right)
     heights, widths = lefts[first : first + len(rows)], rights[first + len(inner) :]
     depth = math.prod(lefts[first + len(rows) :])
-    left = reshaped(left, [*lefts[:first], math.prod(heights), depth])
-    product = left @ reshaped(right, [*rights[:first], depth, math.prod(widths)])
-    return _Factor(reshaped(product, [*extents(product)[:first], *heights, *widths]), batch + rows + columns)
+    left = reshape(left, *lefts[:first], math.prod(heights), depth)
+    product = left @ reshape(right, *rights[:first], depth, math.prod(widths))
+    return _Factor(reshape(product, *extents(product)[:first], *heights, *widths), batch + rows + columns)
 
 
 @Einsum.decomposition

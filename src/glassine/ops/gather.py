@@ -8,7 +8,7 @@ from glassine.dtypes import TensorType
 from glassine.errors import ShapeError
 from glassine.ir import agree, op
 from glassine.ir.sizes import common_rank, normalize_axis, require_at_most
-from glassine.ops.common import INDICES, checked_indices, replaced, require_rank, take
+from glassine.ops.common import INDICES, checked_indices, replaced, require_least_rank, take
 
 _indexed = op(dtypes={"indices": INDICES})
 
@@ -55,7 +55,7 @@ GatherElements.reference(lambda data, indices, *, axis: data[element_index(data,
 
 def tuple_length(data: TensorType, indices: TensorType, batch_dims: int = 0) -> int | None:
     """Return how many axes of `data` each tuple in the last axis of `indices` addresses, if that is a number."""
-    require_rank(indices, 1, what="the index tensor")
+    require_least_rank(indices, "the index tensor", 1)
     length = indices.shape[-1]
     require_at_most(length, data.rank - batch_dims, "its index tuples have {} entries, but there are {} axes to index")
     return length if isinstance(length, int) else None

@@ -9,7 +9,7 @@ from glassine.dtypes import TensorType
 from glassine.errors import ShapeError
 from glassine.ir import Value, agree, broadcast, op
 from glassine.ir.sizes import broadcast_to, common_dtype, require_equal
-from glassine.ops.common import FLOATS, NUMBERS, require_rank, widened
+from glassine.ops.common import FLOATS, NUMBERS, require_least_rank, require_rank, widened
 from glassine.ops.shapes import Transpose
 from glassine.ops.spelling import in_float32, like, ranked
 
@@ -43,7 +43,7 @@ def Gemm(
     transB: int = 0,
 ) -> TensorType:
     """alpha * a @ b + beta * c, for a matrix b. Either factor may have its last two axes swapped first."""
-    require_rank(b, 2, 2, "the second factor")
+    require_rank(b, "the second factor", 2)
     left = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
     shape = matmul_shape(left, b.shape[::-1] if transB else b.shape)
     if c is not None:
@@ -84,7 +84,7 @@ def _(
 @op(dtypes={"x": FLOATS})
 def Det(x: TensorType) -> TensorType:
     """The determinant of each square matrix in the last two axes."""
-    require_rank(x, 2)
+    require_least_rank(x, "its input", 2)
     agree(x.shape[-2:], "the numbers of rows and columns")
     return x.with_shape(x.shape[:-2])
 

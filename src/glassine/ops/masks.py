@@ -11,7 +11,16 @@ from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import normalize_axis, require_at_most, require_equal
 from glassine.ops.arithmetic import Equal, GreaterOrEqual, Less, LessOrEqual, Where
 from glassine.ops.cast import Cast
-from glassine.ops.common import IN_PLACE, INDICES, NUMBERS, require_rank, require_scalar, widen, zero
+from glassine.ops.common import (
+    IN_PLACE,
+    INDICES,
+    NUMBERS,
+    require_least_rank,
+    require_rank,
+    require_scalar,
+    widen,
+    zero,
+)
 from glassine.ops.gather import Gather
 from glassine.ops.shapes import Reshape, Unsqueeze
 from glassine.ops.spelling import extents, positions, ranked
@@ -29,7 +38,7 @@ def _spell_diagonal_numbers(x: Value) -> Value:
 @op(dtypes={"k": INDICES}, in_place=IN_PLACE)
 def Trilu(x: TensorType, k: TensorType | None = None, *, upper: int = 1) -> TensorType:
     """Each matrix of x with zeros below its diagonal `k`, or above it unless `upper`."""
-    require_rank(x, 2)
+    require_least_rank(x, "its input", 2)
     require_scalar(k, "the diagonal")
     return x
 
@@ -52,7 +61,7 @@ def _(x: Value, k: Value | None = None, *, upper: int) -> Value:
 @op
 def EyeLike(x: TensorType, *, dtype: DType | None = None, k: int = 0) -> TensorType:
     """A matrix shaped like x, with ones on its diagonal `k` and zeros elsewhere."""
-    require_rank(x, 2, 2)
+    require_rank(x, "its input", 2)
     return x.with_dtype(dtype or x.dtype)
 
 
@@ -71,7 +80,7 @@ def _(x: Value, *, dtype: DType | None, k: int) -> Value:
 def OneHot(indices: TensorType, depth: TensorType, values: TensorType, *, axis: int = -1) -> TensorType:
     """A new `axis` of size `depth` that holds values[1] at each index and values[0] elsewhere."""
     require_scalar(depth, "the depth")
-    require_rank(values, 1, 1, "the pair of values")
+    require_rank(values, "the pair of values", 1)
     require_equal(values.size, 2, "it has {} values, but needs {}")
     size: Any = None if depth.contents is None else widen(depth.contents).item()
     if size is not None:

@@ -14,11 +14,11 @@ from glassine.ir import Op, Value, agree, fresh, op
 from glassine.ir.sizes import normalize_axes, require_at_most, require_equal
 from glassine.ops.arithmetic import Less, Where
 from glassine.ops.cast import Cast
-from glassine.ops.common import INDICES, Axes, block, elements, require_choice, require_rank, zero
+from glassine.ops.common import INDICES, Axes, block, elements, require_choice, require_least_rank, require_rank, zero
 from glassine.ops.gather import Gather, GatherElements
 from glassine.ops.movement import Concat, Expand, Pad
 from glassine.ops.shapes import Identity, Shape, Transpose, Unsqueeze
-from glassine.ops.spelling import as_shape, extents, positions, ranked, reshaped
+from glassine.ops.spelling import extents, positions, quotient, ranked, reshape, vector
 
 
 def _sizes(t: TensorType, count: int, what: str) -> list[dims.Dim | None]:
@@ -52,13 +52,13 @@ def _(x: Value, repeats: Value) -> Value | None:
         return Identity(x)
     spread = Unsqueeze(x, [axis + earlier for earlier, axis in enumerate(repeated)])
     target = [size for axis, count in enumerate(counts) for size in ((count, 1) if axis in repeated else (1,))]
-    return reshaped(Expand(spread, as_shape(target)), (size * count for size, count in zip(extents(x), counts)))
+    return reshape(Expand(spread, vector(*target)), *(size * count for size, count in zip(extents(x), counts)))
 
 
 def _to_space(shape: Sequence[Any], side: int, mode: str) -> tuple[Any, Axes, Any]:
     """Return DepthToSpace as a shape, a permutation of it and a final shape. The sizes may be of any kind."""
     n, c, h, w = shape
-    c = _quotient(c, side * side)
+    c = quotient(c, side * side)
     split, perm = ((side, side, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, side, side), (0, 1, 4, 2, 5, 3))
     return (n, *split, h, w), perm, (n, c, h * side, w * side)
 
@@ -66,13 +66,9 @@ def _to_space(shape: Sequence[Any], side: int, mode: str) -> tuple[Any, Axes, An
 def _to_depth(shape: Sequence[Any], side: int, mode: str) -> tuple[Any, Axes, Any]:
     """Return SpaceToDepth in the same form."""
     n, c, h, w = shape
-    h, w = _quotient(h, side), _quotient(w, side)
+    h, w = quotient(h, side), quotient(w, side)
     perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return (n, c, h, side, w, side), perm, (n, c * side * side, h, w)
-
-
-def _quotient(size: Any, divisor: int) -> Any:
-    return size / divisor if isinstance(size, Value) else size // divisor
 
 
 def _block_shuffle(name: str, doc: str, steps: Any, divided: dict[int, int]) -> Op:
@@ -80,7 +76,7 @@ def _block_shuffle(name: str, doc: str, steps: Any, divided: dict[int, int]) -> 
 
     def rule(x: TensorType, *, blocksize: int, mode: str = "DCR") -> TensorType:
         require_choice("mode", mode, ("DCR", "CRD"))
-        require_rank(x, 4, 4)
+        require_rank(x, "its input", 4)
         if blocksize < 1:
             raise ShapeError(f"its block size is {blocksize}")
         for axis, power in divided.items():
@@ -94,7 +90,7 @@ def _block_shuffle(name: str, doc: str, steps: Any, divided: dict[int, int]) -> 
 
     def decomposition(x: Value, *, blocksize: int, mode: str) -> Value:
         split, perm, joined = steps(extents(x), blocksize, mode)
-        return reshaped(Transpose(reshaped(x, split), perm=perm), joined)
+        return reshape(Transpose(reshape(x, *split), perm=perm), *joined)
 
     rule.__doc__ = doc
     defined = op(rule, name=name)
@@ -112,8 +108,8 @@ SpaceToDepth = _block_shuffle(
 @op(dtypes={"lengths": INDICES})
 def ReverseSequence(x: TensorType, lengths: TensorType, *, batch_axis: int = 1, time_axis: int = 0) -> TensorType:
     """x with the first `lengths` steps of each batch entry reversed."""
-    require_rank(x, 2)
-    require_rank(lengths, 1, 1, "the list of lengths")
+    require_least_rank(x, "its input", 2)
+    require_rank(lengths, "the list of lengths", 1)
     if {batch_axis, time_axis} != {0, 1}:
         raise ShapeError(f"its batch and time axes must be 0 and 1, not {batch_axis} and {time_axis}")
     agree((x.shape[batch_axis], lengths.shape[0]), "the batch sizes")

@@ -31,7 +31,7 @@ def _require_updates(data: TensorType, updates: TensorType, shape: dims.Shape, r
     if reduction == "mean" and data.dtype not in NUMBERS:
         raise ShapeError(f"there is no mean of {data.dtype} values")
     common_dtype((data, updates))
-    require_rank(updates, len(shape), len(shape), "the tensor of updates")
+    require_rank(updates, "the tensor of updates", len(shape))
     for axis, (size, wanted) in enumerate(zip(updates.shape, shape)):
         require_equal(size, wanted, f"on axis {axis} the updates have size {{}}, but need {{}}")
 
@@ -98,7 +98,7 @@ def TensorScatter(
         else:
             agree((size, written), f"the sizes of axis {i}")
     if starts is not None:
-        require_rank(starts, 1, 1, "the list of write indices")
+        require_rank(starts, "the list of write indices", 1)
         agree((cache.shape[0], starts.shape[0]), "the batch sizes")
     return cache
 

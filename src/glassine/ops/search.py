@@ -34,7 +34,7 @@ def _with_fresh_axis(x: TensorType, axis: int | None) -> tuple[TensorType, int]:
 @op(dtypes={"condition": BOOLEAN})
 def Compress(x: TensorType, condition: TensorType, *, axis: int | None = None) -> TensorType:
     """The slices of x along `axis`, or else its elements, at which `condition` holds. That may be shorter than x."""
-    require_rank(condition, 1, 1, "the condition")
+    require_rank(condition, "the condition", 1)
     return _with_fresh_axis(x, axis)[0]
 
 

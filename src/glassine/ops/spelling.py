@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -32,17 +31,21 @@ def extents(x: Value) -> list[Extent]:
     return [size if isinstance(size, int) else Gather(shape, [axis]) for axis, size in enumerate(x.shape)]
 
 
-def as_shape(sizes: Iterable[Extent]) -> Value | np.ndarray:
-    """Return `sizes` as one int64 tensor."""
-    listed = list(sizes)
-    if all(isinstance(size, int) for size in listed):
-        return np.array(listed, np.int64)
-    return Concat(*([size] if isinstance(size, int) else size for size in listed), axis=0)
+def quotient(a: Extent, b: Extent) -> Extent:
+    """Return `a // b` for sizes that are not negative."""
+    return a / b if isinstance(a, Value) or isinstance(b, Value) else a // b
 
 
-def reshaped(x: Value, sizes: Iterable[Extent]) -> Value:
-    """Return `x` with the shape `sizes`, any of which may be zero."""
-    return Reshape(x, as_shape(sizes), allowzero=1)
+def vector(*sizes: Extent) -> Any:
+    """Return sizes as the int64 vector that operators take."""
+    if not any(isinstance(size, Value) for size in sizes):
+        return np.array(sizes, np.int64)
+    return sizes[0] if len(sizes) == 1 else Concat(*(x if isinstance(x, Value) else [x] for x in sizes), axis=0)
+
+
+def reshape(x: Value, *shape: Extent) -> Value:
+    """Return `x` with the given sizes, any of which may be zero."""
+    return Reshape(x, vector(*shape), allowzero=1)
 
 
 def positions(x: Value, size: Extent, trailing: int = 0) -> Value:

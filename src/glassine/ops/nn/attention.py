@@ -13,15 +13,15 @@ from glassine.errors import SchemaError, ShapeError
 from glassine.ir import Graph, Input, Value, building, infer_region, op, order, run_region
 from glassine.ir.sizes import agree, common_dtype, common_rank, require_equal
 from glassine.ops.arithmetic import Less
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Pad
 from glassine.ops.nn import heads
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import first, require_choice, require_count, require_rank, require_shape
-from glassine.ops.nn.spelling import cast, constant, layer, reshape, size, sizes, vector, widen
+from glassine.ops.nn.checks import first, require_count, require_shape
+from glassine.ops.nn.spelling import cast, constant, layer, size, widen
 from glassine.ops.shapes import Unsqueeze
-from glassine.ops.spelling import positions, ranked
+from glassine.ops.spelling import extents, positions, ranked, reshape, vector
 
 
 @layer(dtypes={"q": FLOATS, "k": FLOATS, "v": FLOATS, "lengths": (i64,)})
@@ -47,7 +47,7 @@ def Attention(
 ) -> tuple[Value, ...]:
     """Scaled dot-product attention. The optional outputs are all the keys, all the values, and one stage of scores."""
     require_rank(q, "its query", 3, 4)
-    require_choice(qk_matmul_output_mode, "qk_matmul_output_mode", range(4))
+    require_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     behind = require_count(left_window_size, "left_window_size", -1, 2**62)
     ahead = 0 if is_causal else require_count(right_window_size, "right_window_size", -1, 2**62)
     if (past_key is None) != (past_value is None):
@@ -109,7 +109,7 @@ def RotaryEmbedding(
     y = widen(x) if x.rank == 4 else heads.cut_heads(widen(x), require_count(num_heads, "num_heads"))
     cos, sin = (Unsqueeze(widen(table), [1 if x.rank == 4 else 2]) for table in (cos, sin))
     width = require_count(rotary_embedding_dim, "rotary_embedding_dim", 0) or size(y, 3)
-    return cast(reshape(heads.rotate(y, cos, sin, interleaved, width), *sizes(x)), x.dtype)
+    return cast(reshape(heads.rotate(y, cos, sin, interleaved, width), *extents(x)), x.dtype)
 
 
 @op(domain="ai.onnx.preview", dtypes={"q": FLOATS})

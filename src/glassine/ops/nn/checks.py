@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from glassine.dims import Dim, Shape
@@ -10,23 +10,12 @@ from glassine.dtypes import DType, TensorType, i8, i64, u8
 from glassine.errors import SchemaError, ShapeError, UnsupportedError
 from glassine.ir import Value, fresh
 from glassine.ir.sizes import require_at_most, require_equal
+from glassine.ops.common import require_rank
 
 BYTES = (u8, i8)
 
 ATTRIBUTE_LIMIT = 2**31 - 1
 """The greatest count or step that an attribute may give, so that the product of two cannot overflow 64 bits."""
-
-
-def require_rank(x: TensorType | Value, what: str, *ranks: int) -> None:
-    """Demand that `x` have one of `ranks`."""
-    if x.rank not in ranks:
-        raise ShapeError(f"{what} must have rank {' or '.join(map(str, ranks))}, not {x.rank}")
-
-
-def require_least_rank(x: TensorType | Value, what: str, rank: int) -> None:
-    """Demand that `x` have at least `rank` axes."""
-    if x.rank < rank:
-        raise ShapeError(f"{what} must have at least {rank} axes, not {x.rank}")
 
 
 def require_shape(x: TensorType | None, what: str, *shape: Dim) -> None:
@@ -37,8 +26,8 @@ def require_shape(x: TensorType | None, what: str, *shape: Dim) -> None:
             require_equal(size, wanted, f"{what} has size {{}} on axis {axis}, where {{}} is needed")
 
 
-def require_scalar(x: TensorType | None, what: str) -> None:
-    """Demand that `x`, unless it is left out, have one element and at most one axis."""
+def require_per_tensor(x: TensorType | None, what: str) -> None:
+    """Demand that `x`, unless it is left out, be one value with at most one axis, so that it changes no rank."""
     if x is not None and x.rank:
         require_shape(x, what, 1)
 
@@ -47,12 +36,6 @@ def require_dtype(x: TensorType | Value | None, what: str, *allowed: DType) -> N
     """Demand that `x`, unless it is left out, have one of the `allowed` element types."""
     if x is not None and x.dtype not in allowed:
         raise ShapeError(f"{what} must be {' or '.join(map(str, allowed))}, not {x.dtype}")
-
-
-def require_choice(value: Any, name: str, choices: Collection[Any]) -> None:
-    """Demand that the attribute `name` be one of `choices`."""
-    if value not in choices:
-        raise SchemaError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
 
 
 def require_count(value: Any, name: str, least: int = 1, most: int = ATTRIBUTE_LIMIT) -> int:

@@ -11,9 +11,9 @@ from glassine.dims import Dim, Shape
 from glassine.dtypes import TensorType
 from glassine.ir import op
 from glassine.ir.sizes import common_dtype, require_equal
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_least_rank, require_rank
 from glassine.ops.nn.arrays import per_channel, wide
-from glassine.ops.nn.checks import divide_evenly, require_count, require_least_rank, require_rank, require_shape
+from glassine.ops.nn.checks import divide_evenly, require_count, require_shape
 from glassine.ops.nn.window import Ints, Window, checked_output, sliding_window, spread, taps, transposed_window
 
 

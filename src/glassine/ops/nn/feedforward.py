@@ -11,9 +11,9 @@ from glassine.errors import RunError
 from glassine.ir import Value, op
 from glassine.ir.sizes import common_dtype
 from glassine.ops.activations import Gelu, Sigmoid
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import require_choice, require_numbers, require_rank, require_shape
+from glassine.ops.nn.checks import require_numbers, require_shape
 from glassine.ops.nn.spelling import cast, defines, times, widen
 
 
@@ -25,7 +25,7 @@ def _gated(gate: TensorType, x: TensorType) -> TensorType:
 @op(dtypes={"gate": FLOATS})
 def GeGLU(gate: TensorType, x: TensorType, *, approximate: str = "none") -> TensorType:
     """Gelu(gate) * x, for tensors of one shape."""
-    require_choice(approximate, "approximate", ("none", "tanh"))
+    require_choice("approximate", approximate, ("none", "tanh"))
     return _gated(gate, x)
 
 

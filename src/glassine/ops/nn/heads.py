@@ -13,23 +13,13 @@ from glassine.dtypes import boolean
 from glassine.errors import ShapeError
 from glassine.ir import Value
 from glassine.ops.arithmetic import And, GreaterOrEqual, LessOrEqual, Where
+from glassine.ops.common import require_rank
 from glassine.ops.movement import Concat
-from glassine.ops.nn.checks import require_count, require_rank
-from glassine.ops.nn.spelling import (
-    cast,
-    constant,
-    expand,
-    quotient,
-    reshape,
-    scalar,
-    section,
-    size,
-    sizes,
-    times,
-)
+from glassine.ops.nn.checks import require_count
+from glassine.ops.nn.spelling import cast, constant, expand, scalar, section, size, times
 from glassine.ops.reduce import Softmax
 from glassine.ops.shapes import Transpose, Unsqueeze
-from glassine.ops.spelling import Extent, positions
+from glassine.ops.spelling import Extent, extents, positions, quotient, reshape
 from glassine.ops.unary import IsNaN, Sqrt, Tanh
 
 SWAP_HEADS = (0, 2, 1, 3)
@@ -39,7 +29,7 @@ SWAP_HEADS = (0, 2, 1, 3)
 def cut_heads(x: Value, heads: Extent) -> Value:
     """From `[batch, length, heads * width]` to `[batch, length, heads, width]`."""
     require_rank(x, "a tensor of packed heads", 3)
-    batch, length, packed = sizes(x)
+    batch, length, packed = extents(x)
     if (
         not isinstance(heads, Value)
         and isinstance(packed, int)
@@ -56,7 +46,7 @@ def split_heads(x: Value, heads: Any, what: str = "the number of heads") -> Valu
 
 def merge_heads(x: Value) -> Value:
     """From `[batch, heads, length, width]` to `[batch, length, heads * width]`."""
-    batch, heads, length, width = sizes(x)
+    batch, heads, length, width = extents(x)
     return reshape(Transpose(x, perm=SWAP_HEADS), batch, length, heads * width)
 
 
@@ -64,7 +54,7 @@ def share_heads(x: Value, q: Value) -> Value:
     """Repeat each head of the keys or values `x` for the adjacent heads of `q` that share it."""
     if x.shape[1] == q.shape[1]:
         return x
-    (batch, heads, length, width), wanted = sizes(x), size(q, 1)
+    (batch, heads, length, width), wanted = extents(x), size(q, 1)
     if isinstance(heads, int) and isinstance(wanted, int) and (not heads or wanted % heads):
         raise ShapeError(f"{wanted} query heads cannot share {heads} key heads evenly")
     repeated = expand(Unsqueeze(x, [2]), batch, heads, quotient(wanted, heads), length, width)
@@ -125,7 +115,7 @@ def probabilities(logits: Value, rows_may_be_empty: bool) -> Value:
 
 def rotate(x: Value, cos: Value, sin: Value, interleaved: int, width: Extent) -> Value:
     """Turn the first `width` features of each head of `x`, in pairs, by angles that broadcast against them."""
-    *outer, whole = sizes(x)
+    *outer, whole = extents(x)
     half = quotient(width, 2)
     if isinstance(width, int) and (width % 2 or (isinstance(whole, int) and width > whole)):
         raise ShapeError(f"it cannot rotate {width} features in pairs, in heads of {x.shape[-1]}")

@@ -13,15 +13,15 @@ from glassine.dtypes import TensorType, f32, i32
 from glassine.ir import Value, op
 from glassine.ir.sizes import broadcast, broadcast_to, require_equal
 from glassine.ops.cast import Cast
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_least_rank, require_rank
 from glassine.ops.movement import Concat, Pad, Slice
-from glassine.ops.nn.checks import BYTES, require_dtype, require_least_rank, require_rank, require_scalar
+from glassine.ops.nn.checks import BYTES, require_dtype, require_per_tensor
 from glassine.ops.nn.convolution import Conv, convolve, convolved_shape
 from glassine.ops.nn.quantization import QUANTIZED, is_per_tensor, quantized
-from glassine.ops.nn.spelling import along, cast, defines, plus, quotient, reshape, scalar, size, sizes, vector, widen
+from glassine.ops.nn.spelling import along, cast, defines, plus, scalar, size, widen
 from glassine.ops.nn.window import Ints, sliding_window
 from glassine.ops.shapes import Transpose
-from glassine.ops.spelling import ranked
+from glassine.ops.spelling import extents, quotient, ranked, reshape, vector
 
 _EIGHT_BITS = tuple(dtype for dtype in QUANTIZED if dtype.bits == 8)
 
@@ -162,7 +162,7 @@ def ConvInteger(
 def _check_zero_points(x: TensorType, w: TensorType, of_x: TensorType | None, of_w: TensorType | None) -> None:
     require_dtype(of_x, "x_zero_point", x.dtype)
     require_dtype(of_w, "w_zero_point", w.dtype)
-    require_scalar(of_x, "x_zero_point")
+    require_per_tensor(of_x, "x_zero_point")
     _check_filters(of_w, w.shape[0], "w_zero_point")
 
 
@@ -178,7 +178,7 @@ def _(x: np.ndarray, w: np.ndarray, x_zero_point: Any = None, w_zero_point: Any 
 def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int, **attributes: Any) -> Value | None:
     if not w.tensor.is_static:
         return None
-    filters, depth, x_zero = size(w, 0), math.prod(sizes(w)[1:]), x_zero and scalar(x_zero)
+    filters, depth, x_zero = size(w, 0), math.prod(extents(w)[1:]), x_zero and scalar(x_zero)
     if group > 1 and depth <= _EXACT_IN_FLOAT:  # depthwise products are too small for a matrix kernel
         x = widen(x) if x_zero is None else widen(x) - widen(x_zero)
         w = (
@@ -192,7 +192,7 @@ def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int,
         return None
     to_last, to_first = (0, *range(2, x.rank), 1), (0, x.rank - 1, *range(1, x.rank - 1))
     patches = _patches(Transpose(x, perm=to_last), x_zero, window, group)
-    *outer, _, _ = sizes(patches)
+    *outer, _, _ = extents(patches)
     w = reshape(Transpose(w, perm=to_last), group, filters // group, depth)
     if group == 1:
         w = Transpose(reshape(w, filters, depth), perm=(1, 0))
@@ -208,7 +208,7 @@ def _patches(x: Value, fill: Value | None, window: Any, group: int) -> Value:
     """From `[batch, *sizes, channels]` to `[batch, *output, group, taps * channels / group]`."""
     if any(window.begins + window.ends):
         x = Pad(x, [0, *window.begins, 0, 0, *window.ends, 0], fill)
-    *outer, channels = sizes(x)
+    *outer, channels = extents(x)
     x = reshape(x, *outer, group, quotient(channels, group))
     axes, parts = list(range(1, len(outer))), []
     for tap in itertools.product(*map(range, window.kernel)):
@@ -245,7 +245,7 @@ def QLinearConv(
     _check_filters(w_scale, w.shape[0], "w_scale")
     require_dtype(bias, "its bias", i32)
     for given, name in ((x_scale, "x_scale"), (y_scale, "y_scale"), (y_zero_point, "y_zero_point")):
-        require_scalar(given, name)
+        require_per_tensor(given, name)
     return TensorType(y_zero_point.dtype, shape)
 
 

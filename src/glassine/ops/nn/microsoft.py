@@ -12,16 +12,16 @@ from glassine.ir import Value
 from glassine.ir.sizes import normalize_axis
 from glassine.ops.activations import Clip, Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid
 from glassine.ops.arithmetic import Equal
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
-from glassine.ops.nn.checks import first, require_choice, require_rank
+from glassine.ops.nn.checks import first
 from glassine.ops.nn.convolution import Conv
 from glassine.ops.nn.normalization import EPSILON, LayerNormalization, RMSNormalization
-from glassine.ops.nn.spelling import cast, constant, expand, layer, plus, size, sizes, times, widen
+from glassine.ops.nn.spelling import cast, constant, expand, layer, plus, size, times, widen
 from glassine.ops.nn.window import Ints
 from glassine.ops.reduce import ReduceMean, ReduceSum
 from glassine.ops.shapes import Transpose
-from glassine.ops.spelling import positions
+from glassine.ops.spelling import extents, positions
 from glassine.ops.unary import Reciprocal, Sqrt, Tanh
 
 MICROSOFT = "com.microsoft"
@@ -104,7 +104,7 @@ def FusedConv(
     strides: Ints = None,
 ) -> Value:
     """activation(Conv(x, w, bias) + residual)."""
-    require_choice(activation, "activation", _ACTIVATIONS)
+    require_choice("activation", activation, _ACTIVATIONS)
     geometry = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
     y = plus(Conv(x, w, bias, group=group, kernel_shape=kernel_shape, **geometry), residual)
     return _ACTIVATIONS[activation](y, *map(float, activation_params))
@@ -156,7 +156,7 @@ def SkipSimplifiedLayerNormalization(
     if outputs == 1:
         return (y,)
     inverse = _inverse_root_mean_square(total, -1, epsilon)
-    return first((y, expand(constant(0, inverse), *sizes(inverse)), inverse, cast(total, x.dtype)), outputs)
+    return first((y, expand(constant(0, inverse), *extents(inverse)), inverse, cast(total, x.dtype)), outputs)
 
 
 @layer(domain=MICROSOFT, dtypes={"words": FLOATS} | dict.fromkeys(("ids", "segment_ids", "mask"), (i32, i64)))

@@ -10,7 +10,7 @@ from glassine.errors import SchemaError, ShapeError
 from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import broadcast_to, common_dtype, require_at_most
 from glassine.ops.arithmetic import And, Equal, Greater, GreaterOrEqual, Less, Max, Where
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn import attention, heads
@@ -19,33 +19,17 @@ from glassine.ops.nn.checks import (
     first,
     known_elements,
     refuse,
-    require_choice,
     require_count,
-    require_rank,
-    require_scalar,
+    require_per_tensor,
     require_shape,
 )
 from glassine.ops.nn.microsoft import MICROSOFT
 from glassine.ops.nn.normalization import RMSNormalization
-from glassine.ops.nn.spelling import (
-    cast,
-    constant,
-    defines,
-    expand,
-    layer,
-    plus,
-    quotient,
-    reshape,
-    section,
-    size,
-    sizes,
-    vector,
-    widen,
-)
+from glassine.ops.nn.spelling import cast, constant, defines, expand, layer, plus, section, size, widen
 from glassine.ops.reduce import Softmax
 from glassine.ops.scatter import ScatterElements
 from glassine.ops.shapes import Transpose, Unsqueeze
-from glassine.ops.spelling import positions
+from glassine.ops.spelling import extents, positions, quotient, reshape, vector
 
 
 def _allowed(mask: Value, logits: Value) -> Value:
@@ -151,7 +135,7 @@ def MultiHeadAttention(
 def _unstacked(x: Value, count: int) -> list[Value]:
     """From `[batch, length, heads, count, width]` to `count` tensors of packed heads."""
     require_rank(x, "an input that stacks several projections", 5)
-    batch, length, head_count, _, width = sizes(x)
+    batch, length, head_count, _, width = extents(x)
     return [reshape(Gather(x, index, axis=3), batch, length, head_count * width) for index in range(count)]
 
 
@@ -231,7 +215,7 @@ def GroupQueryAttention(
     if last is None or total is None or any((a is None) != (b is None) for a, b in pairs) or (do_rotary and not cos):
         raise SchemaError("it lacks seqlens_k, total_sequence_length, its rotary caches, or one of a pair of inputs")
     dtype = common_dtype((q, k, v, past_key, past_value, cos, sin, attention_bias, head_sink))
-    require_choice(qk_output, "qk_output", range(3))
+    require_choice("qk_output", qk_output, range(3))
     require_count(local_window_size, "local_window_size", -1)
     require_rank(q, "its query", 3)
     divide_evenly(require_count(num_heads, "num_heads"), require_count(kv_num_heads, "kv_num_heads"), "its heads")
@@ -240,7 +224,7 @@ def GroupQueryAttention(
     require_shape(k, "its key", batch, length, kv_num_heads * width)
     require_shape(v, "its value", batch, length, kv_num_heads * width)
     require_shape(last, "seqlens_k", batch, *(1,) * (last.rank - 1))
-    require_scalar(total, "total_sequence_length")
+    require_per_tensor(total, "total_sequence_length")
     require_shape(head_sink, "head_sink", num_heads)
     require_shape(q_norm_weight, "q_norm_weight", width)
     require_shape(k_norm_weight, "k_norm_weight", width)
@@ -284,7 +268,7 @@ def _(*inputs: Any, num_heads: int, kv_num_heads: int, outputs: int, **attribute
     if inputs[14] is not None:
         q = RMSNormalization(q, inputs[14], epsilon=attributes["q_norm_epsilon"] or attributes["qk_norm_epsilon"])
         k = RMSNormalization(k, inputs[15], epsilon=attributes["k_norm_epsilon"] or attributes["qk_norm_epsilon"])
-    batch, _, length, _ = sizes(q)
+    batch, _, length, _ = extents(q)
     total, counts = reshape(cast(total, i64), 1), reshape(cast(last, i64), batch, 1, 1, 1) + 1
     offset = Where(Equal(total, length), 0, counts - length)
     places = Unsqueeze(positions(q, length), [1]) + offset
@@ -315,4 +299,4 @@ def _stored(past: Value | None, new: Value, places: Value, total: Value) -> Valu
     """Return the cache `past`, grown to hold `total` tokens, with the `new` ones written at `places`."""
     past = past or section(new, 2, 0, 0)
     grown = Pad(past, vector(0, Max(total, size(past, 2)) - size(past, 2)), None, [2])
-    return ScatterElements(grown, expand(places, *sizes(new)), new, axis=2)
+    return ScatterElements(grown, expand(places, *extents(new)), new, axis=2)

@@ -14,42 +14,20 @@ from glassine.ir import Op, Value, op
 from glassine.ir.sizes import common_dtype, normalize_axis, require_at_most, require_equal
 from glassine.ops.activations import LeakyRelu, Sigmoid
 from glassine.ops.arithmetic import Add, And, GreaterOrEqual, Less, Mul, Where
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_least_rank, require_rank
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat
 from glassine.ops.nn import quantization
-from glassine.ops.nn.checks import (
-    BYTES,
-    refuse,
-    require_choice,
-    require_count,
-    require_dtype,
-    require_least_rank,
-    require_rank,
-    require_shape,
-)
+from glassine.ops.nn.checks import BYTES, refuse, require_count, require_dtype, require_shape
 from glassine.ops.nn.integer import MatMulInteger, by_column, by_row
 from glassine.ops.nn.microsoft import MICROSOFT
 from glassine.ops.nn.pooling import AveragePool, GlobalAveragePool
 from glassine.ops.nn.quantization import DynamicQuantizeLinear, quantized
-from glassine.ops.nn.spelling import (
-    cast,
-    constant,
-    defines,
-    layer,
-    plus,
-    reshape,
-    scalar,
-    section,
-    size,
-    sizes,
-    times,
-    widen,
-)
+from glassine.ops.nn.spelling import cast, constant, defines, layer, plus, scalar, section, size, times, widen
 from glassine.ops.nn.window import Ints
 from glassine.ops.reduce import Softmax
 from glassine.ops.shapes import Flatten, Transpose, Unsqueeze
-from glassine.ops.spelling import positions
+from glassine.ops.spelling import extents, positions, reshape
 
 
 @layer(domain=MICROSOFT)
@@ -115,7 +93,7 @@ def QLinearSoftmax(
     def softmax(real: Value) -> Value:
         if opset >= 13:
             return Softmax(real, axis=axis)
-        return reshape(Softmax(Flatten(real, axis=axis), axis=1), *sizes(real))
+        return reshape(Softmax(Flatten(real, axis=axis), axis=1), *extents(real))
 
     return _as_real(softmax, y_scale, y_zero, x, x_scale, x_zero)
 
@@ -214,7 +192,7 @@ def _unpacked(x: Value, bits: int) -> Value:
     if bits == 8:
         return widen(x)
     fields = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & (2**bits - 1)
-    *outer, width = sizes(x)
+    *outer, width = extents(x)
     return reshape(Gather(constant(fields, x, f32), cast(x, i32)), *outer, width * (8 // bits))
 
 
@@ -240,7 +218,7 @@ def MatMulNBits(
     numbers; by default they are the middle of the range.
     """
     refuse(weight_prepacked=weight_prepacked)
-    require_choice(bits, "bits", (2, 4, 8))
+    require_choice("bits", bits, (2, 4, 8))
     if require_count(block_size, "block_size") % 8:
         raise SchemaError(f"block_size must be a multiple of 8, not {block_size}")
     rows, blocks = require_count(N, "N"), dims.ceildiv(require_count(K, "K"), block_size)
@@ -292,7 +270,7 @@ def GatherBlockQuantized(
 
     A uint8 table packs fields of `bits` along its last axis.
     """
-    require_choice(bits, "bits", (2, 4, 8))
+    require_choice("bits", bits, (2, 4, 8))
     require_rank(scales, "its scales", data.rank)
     gather_axis, quantize_axis = normalize_axis(gather_axis, data.rank), normalize_axis(quantize_axis, data.rank)
     packed, rows, indices = data.dtype is u8, size(data, gather_axis), cast(indices, i64)

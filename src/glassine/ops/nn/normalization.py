@@ -12,21 +12,13 @@ from glassine.errors import SchemaError
 from glassine.ir import Value, op
 from glassine.ir.sizes import broadcast_to, common_dtype, normalize_axes, normalize_axis
 from glassine.ops.arithmetic import Equal, Where
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_least_rank
 from glassine.ops.nn.arrays import mean, per_channel, wide
-from glassine.ops.nn.checks import (
-    divide_evenly,
-    first,
-    require_choice,
-    require_count,
-    require_least_rank,
-    require_numbers,
-    require_shape,
-)
+from glassine.ops.nn.checks import divide_evenly, first, require_count, require_numbers, require_shape
 from glassine.ops.nn.pooling import AveragePool
-from glassine.ops.nn.spelling import along, cast, constant, layer, quotient, reshape, sizes, widen
+from glassine.ops.nn.spelling import along, cast, constant, layer, widen
 from glassine.ops.reduce import ReduceMean, ReduceSum
-from glassine.ops.spelling import ranked
+from glassine.ops.spelling import extents, quotient, ranked, reshape
 from glassine.ops.unary import Abs, Reciprocal, Sqrt
 
 EPSILON = float(np.float32(1e-5))
@@ -44,7 +36,7 @@ def _trailing(axis: int, rank: int) -> tuple[int, ...]:
 
 
 def _stash(stash_type: int) -> DType:
-    require_choice(stash_type, "stash_type", [dtype.code for dtype in FLOATS])
+    require_choice("stash_type", stash_type, [dtype.code for dtype in FLOATS])
     return DType.of(stash_type)
 
 
@@ -235,7 +227,7 @@ def _(x: np.ndarray, scale: np.ndarray, bias: np.ndarray, *, num_groups: int, ep
 @GroupNormalization.decomposition
 @ranked
 def _(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float, stash_type: int) -> Value:
-    batch, channels, *rest = sizes(x)
+    batch, channels, *rest = extents(x)
     groups = reshape(widen(x), batch, num_groups, quotient(channels, num_groups), *rest)
     return _affine(reshape(_standardized(groups, epsilon), batch, channels, *rest), scale, bias)
 
@@ -251,7 +243,7 @@ def MeanVarianceNormalization(x: Value, *, axes: tuple[int, ...] = (0, 2, 3), ep
 @layer(dtypes={"x": FLOATS})
 def LpNormalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     """Divide by the 1-norm or the 2-norm along `axis`. A vector of zeros stays as it is."""
-    require_choice(p, "p", (1, 2))
+    require_choice("p", p, (1, 2))
     y = widen(x)
     norm = ReduceSum(Abs(y), [axis]) if p == 1 else Sqrt(ReduceSum(y * y, [axis]))
     return cast(Where(Equal(norm, 0.0), 0.0, y / norm), x.dtype)
@@ -262,7 +254,7 @@ def LRN(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
     """Damp each element by the mean square of its `size` neighbours across channels."""
     require_least_rank(x, "its input", 2)
     require_count(size, "size")
-    y, (batch, channels, *rest) = widen(x), sizes(x)
+    y, (batch, channels, *rest) = widen(x), extents(x)
     squares = reshape(y * y, batch, 1, channels, math.prod(rest))
     pads = ((size - 1) // 2, 0, size // 2, 0)
     local = AveragePool(squares, kernel_shape=(size, 1), pads=pads, count_include_pad=1)

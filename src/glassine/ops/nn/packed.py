@@ -11,8 +11,8 @@ import numpy as np
 from glassine.dtypes import DType, TensorType, f32, u8
 from glassine.errors import ShapeError, UnsupportedError
 from glassine.ir import op
-from glassine.ops.common import FLOATS
-from glassine.ops.nn.checks import require_choice, require_count, require_shape
+from glassine.ops.common import FLOATS, require_choice
+from glassine.ops.nn.checks import require_count, require_shape
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 _TWICE_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
@@ -125,8 +125,8 @@ def DequantizePacked(
     """Decode the bytes of one tensor that is stored in a block `format`."""
     if format.startswith(("gguf:iq1", "gguf:iq2", "gguf:iq3")):
         raise UnsupportedError(f'format "{format}" needs a code book that glassine lacks; try "gguf:q2_k" or wider')
-    require_choice(format, "format", _FORMATS)
-    require_choice(output_dtype or f32, "output_dtype", FLOATS)
+    require_choice("format", format, _FORMATS)
+    require_choice("output_dtype", output_dtype or f32, FLOATS)
     shape, block = tuple(require_count(size, "each of shape", 0, 2**48) for size in shape), _FORMATS[format]
     if not shape or shape[-1] % block.elements:
         raise ShapeError(f"the last size of {list(shape)} must be a multiple of {block.elements}")

@@ -13,23 +13,16 @@ from glassine.dtypes import TensorType, i64
 from glassine.errors import ShapeError
 from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import common_dtype, require_equal
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_least_rank, require_rank
 from glassine.ops.movement import Expand
 from glassine.ops.nn.arrays import per_channel, wide
-from glassine.ops.nn.checks import (
-    divide_evenly,
-    listed_sizes,
-    per_axis,
-    require_count,
-    require_least_rank,
-    require_rank,
-    require_shape,
-)
+from glassine.ops.nn.checks import divide_evenly, listed_sizes, per_axis, require_count, require_shape
 from glassine.ops.nn.convolution import convolved_shape, weigh_columns
-from glassine.ops.nn.spelling import constant, layer, reshape, sizes, vector
+from glassine.ops.nn.spelling import constant, layer
 from glassine.ops.nn.window import Ints, checked_output, sliding_window, spread
 from glassine.ops.scatter import ScatterElements
 from glassine.ops.shapes import Reshape
+from glassine.ops.spelling import extents, reshape, vector
 
 
 @layer(dtypes={"x": FLOATS, "indices": (i64,), "output_shape": (i64,)})
@@ -45,7 +38,7 @@ def MaxUnpool(
     """Put each element at the flat index that MaxPool gave for it, in a tensor of zeros."""
     require_least_rank(x, "its input", 3)
     require_rank(indices, "its indices", x.rank)
-    shape, (batch, channels, *pooled), rank = output_shape, sizes(x), x.rank - 2
+    shape, (batch, channels, *pooled), rank = output_shape, extents(x), x.rank - 2
     if shape is None:
         margins = per_axis(pads, "pads", 2 * rank, 0)
         axes = zip(pooled, per_axis(strides, "strides", rank, 1), per_axis(kernel_shape, "kernel_shape", rank, 1))

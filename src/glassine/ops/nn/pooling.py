@@ -11,9 +11,9 @@ import numpy as np
 
 from glassine.dtypes import TensorType, i64
 from glassine.ir import Value, op
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_least_rank
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import BYTES, first, require_choice, require_count, require_least_rank
+from glassine.ops.nn.checks import BYTES, first, require_count
 from glassine.ops.nn.spelling import cast, layer, widen
 from glassine.ops.nn.window import Ints, checked_output, sliding_window, taps
 from glassine.ops.reduce import ReduceMax, ReduceMean, ReduceSum
@@ -25,7 +25,7 @@ def _pooled(
     x: TensorType, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str, ceil_mode: int
 ) -> TensorType:
     require_least_rank(x, "its input", 3)
-    require_choice(ceil_mode, "ceil_mode", (0, 1))
+    require_choice("ceil_mode", ceil_mode, (0, 1))
     window = sliding_window(
         x.shape[2:], kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -47,7 +47,7 @@ def MaxPool(
     outputs: int = 1,
 ) -> tuple[TensorType, ...]:
     """Take the greatest element of each window, and optionally its flat index. Padding takes no part; NaN wins."""
-    require_choice(storage_order, "storage_order", (0, 1))
+    require_choice("storage_order", storage_order, (0, 1))
     y = _pooled(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return first((y, y.with_dtype(i64)), outputs)
 
@@ -81,7 +81,7 @@ def AveragePool(
     strides: Ints = None,
 ) -> TensorType:
     """Average each window. Padding counts if `count_include_pad`; what `ceil_mode` reaches beyond it never does."""
-    require_choice(count_include_pad, "count_include_pad", (0, 1))
+    require_choice("count_include_pad", count_include_pad, (0, 1))
     return _pooled(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
 
 

@@ -12,16 +12,9 @@ from glassine.ir.sizes import broadcast_to, normalize_axis
 from glassine.ops.activations import Clip
 from glassine.ops.arithmetic import Equal, Max, Min, Where
 from glassine.ops.cast import Cast
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
-from glassine.ops.nn.checks import (
-    require_choice,
-    require_count,
-    require_dtype,
-    require_rank,
-    require_scalar,
-    require_shape,
-)
+from glassine.ops.nn.checks import require_count, require_dtype, require_per_tensor, require_shape
 from glassine.ops.nn.spelling import along, cast, defines, layer, plus, scalar, size, widen
 from glassine.ops.reduce import ReduceMax, ReduceMin
 from glassine.ops.spelling import positions
@@ -58,7 +51,7 @@ def _check_granularity(x: TensorType, scale: TensorType, zero_point: TensorType 
         require_rank(scale, "its scale, without a block_size,", 0, 1)
         broadcast_to(scale.shape, (x.shape[axis] if -x.rank <= axis < x.rank else 1,), "its scale")
     if is_per_tensor(scale):
-        require_scalar(zero_point, "its zero point")
+        require_per_tensor(zero_point, "its zero point")
     else:
         require_shape(zero_point, "its zero point", *scale.shape)
 
@@ -90,8 +83,8 @@ def QuantizeLinear(
 ) -> TensorType:
     """saturate(round(x / scale) + zero_point), with one scale in all, for each index of `axis`, or for each block."""
     dtype = _target(zero_point, output_dtype)
-    require_choice(dtype, "its output's element type", QUANTIZED)
-    require_choice(precision, "precision", (None, *FLOATS))
+    require_choice("its output's element type", dtype, QUANTIZED)
+    require_choice("precision", precision, (None, *FLOATS))
     require_dtype(zero_point, "its zero point", dtype)
     _check_granularity(x, scale, zero_point, axis, block_size)
     return x.with_dtype(dtype)

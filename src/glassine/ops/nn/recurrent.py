@@ -13,16 +13,9 @@ from glassine.dtypes import TensorType, i32
 from glassine.errors import RunError, SchemaError
 from glassine.ir import op
 from glassine.ir.sizes import common_dtype
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.nn.arrays import sigmoid, wide
-from glassine.ops.nn.checks import (
-    first,
-    require_choice,
-    require_count,
-    require_numbers,
-    require_rank,
-    require_shape,
-)
+from glassine.ops.nn.checks import first, require_count, require_numbers, require_shape
 
 Names: TypeAlias = Sequence[str] | None
 Floats: TypeAlias = Sequence[float] | None
@@ -73,7 +66,7 @@ def cell_activations(
     supplies = iter(activation_alpha or ()), iter(activation_beta or ())
     found = []
     for name in names:
-        require_choice(name, "an activation", _FUNCTIONS)
+        require_choice("an activation", name, _FUNCTIONS)
         parameters = (float(next(supply, default)) for supply, default in zip(supplies, _FUNCTIONS[name][1]))
         found.append(Activation(name, tuple(parameters)))
     return [found[count * way : count * (way + 1)] for way in range(directions)]
@@ -93,8 +86,8 @@ def _types(
 ) -> tuple[TensorType, ...]:
     x, w, r, bias, lengths = operands
     dtype = common_dtype((x, w, r, bias, *states, peepholes))
-    require_choice(attributes["direction"], "direction", ("forward", "reverse", "bidirectional"))
-    require_choice(layout, "layout", (0, 1))
+    require_choice("direction", attributes["direction"], ("forward", "reverse", "bidirectional"))
+    require_choice("layout", layout, (0, 1))
     require_numbers(clip=0 if clip is None else clip)
     require_rank(x, "its input", 3)
     require_rank(r, "R", 3)

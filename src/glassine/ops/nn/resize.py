@@ -17,9 +17,9 @@ from glassine.dtypes import DType, TensorType, f32, i64
 from glassine.errors import SchemaError, ShapeError
 from glassine.ir import fresh, op
 from glassine.ir.sizes import normalize_axes, require_equal
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import listed_sizes, require_choice, require_numbers, require_shape
+from glassine.ops.nn.checks import listed_sizes, require_numbers, require_shape
 
 _TRANSFORMATIONS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
@@ -196,10 +196,10 @@ def Resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> TensorType:
     """Resample `axes` by `scales` or to `sizes`. An empty `roi`, `scales` or `sizes` counts as left out."""
-    require_choice(mode, "mode", ("nearest", "linear", "cubic"))
-    require_choice(nearest_mode, "nearest_mode", _NEAREST)
-    require_choice(coordinate_transformation_mode, "coordinate_transformation_mode", _TRANSFORMATIONS)
-    require_choice(keep_aspect_ratio_policy, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    require_choice("mode", mode, ("nearest", "linear", "cubic"))
+    require_choice("nearest_mode", nearest_mode, _NEAREST)
+    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMATIONS)
+    require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     require_numbers(cubic_coeff_a=cubic_coeff_a, extrapolation_value=extrapolation_value)
     if mode != "nearest" and x.dtype.kind in ("string", "bool"):
         raise ShapeError(f"{x.dtype} elements cannot be interpolated")

@@ -11,8 +11,8 @@ from glassine.dtypes import DType, TensorType, f32, f64
 from glassine.ir import Constant, Graph, Op, Value, building, composite, run_region
 from glassine.ops.cast import Cast
 from glassine.ops.movement import Expand, Slice
-from glassine.ops.shapes import Reshape, Shape, Unsqueeze
-from glassine.ops.spelling import Extent, as_shape, ranked
+from glassine.ops.shapes import Shape, Unsqueeze
+from glassine.ops.spelling import Extent, ranked, reshape, vector
 
 
 def layer(**fields: Any) -> Callable[[Callable[..., Any]], Op]:
@@ -66,26 +66,6 @@ def size(x: Value, axis: int) -> Extent:
     """Return the size of one axis of `x`."""
     axis %= x.rank
     return x.shape[axis] if isinstance(x.shape[axis], int) else Shape(x, start=axis, end=axis + 1)
-
-
-def sizes(x: Value) -> list[Extent]:
-    """Return the size of every axis of `x`."""
-    return [size(x, axis) for axis in range(x.rank)]
-
-
-def quotient(a: Extent, b: Extent) -> Extent:
-    """Return `a // b` for sizes that are not negative."""
-    return a / b if isinstance(a, Value) or isinstance(b, Value) else a // b
-
-
-def vector(*parts: Extent) -> Any:
-    """Return sizes as the int64 vector that operators take."""
-    return parts[0] if len(parts) == 1 and isinstance(parts[0], Value) else as_shape(parts)
-
-
-def reshape(x: Value, *shape: Extent) -> Value:
-    """Return `x` with the given sizes."""
-    return Reshape(x, vector(*shape), allowzero=1)
 
 
 def expand(x: Value, *shape: Extent) -> Value:

@@ -13,23 +13,16 @@ from glassine.errors import SchemaError
 from glassine.ir import Value, op
 from glassine.ir.sizes import common_dtype, require_at_most, require_equal
 from glassine.ops.activations import Sigmoid
-from glassine.ops.common import FLOATS
+from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn.arrays import wide
-from glassine.ops.nn.checks import (
-    divide_evenly,
-    first,
-    require_choice,
-    require_count,
-    require_rank,
-    require_shape,
-)
+from glassine.ops.nn.checks import divide_evenly, first, require_count, require_shape
 from glassine.ops.nn.convolution import Conv
-from glassine.ops.nn.spelling import along, cast, defines, plus, section, size, vector, widen
+from glassine.ops.nn.spelling import along, cast, defines, plus, section, size, widen
 from glassine.ops.reduce import ReduceSum
 from glassine.ops.shapes import Unsqueeze
-from glassine.ops.spelling import positions
+from glassine.ops.spelling import positions, vector
 
 
 @op(dtypes={"x": FLOATS})
@@ -44,7 +37,7 @@ def CausalConvWithState(
 ) -> tuple[TensorType, TensorType]:
     """Convolve each channel with its own past. The second output is the past that the next call needs."""
     common_dtype((x, w, bias, past))
-    require_choice(activation, "activation", ("none", "silu", "swish"))
+    require_choice("activation", activation, ("none", "silu", "swish"))
     require_rank(x, "its input", 3)
     require_rank(w, "its weights", 3)
     require_at_most(1, w.shape[2], "its kernel is empty")
@@ -87,7 +80,7 @@ def LinearAttention(
 ) -> tuple[TensorType, ...]:
     """Attention as a recurrence on one matrix for each head. Gives the output, the last state and every state."""
     dtype = common_dtype((q, k, v, decay, beta))
-    require_choice(update_rule, "update_rule", ("linear", "gated", "delta", "gated_delta"))
+    require_choice("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     for given, name, word in ((decay, "decay", "gated"), (beta, "beta", "delta")):
         if (given is not None) != (word in update_rule):
             raise SchemaError(f'update_rule "{update_rule}" {"takes no" if given else "needs"} {name}')

@@ -14,7 +14,8 @@ from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.errors import SchemaError, UnsupportedError
 from glassine.ir.sizes import require_at_most
-from glassine.ops.nn.checks import per_axis, require_choice, require_count
+from glassine.ops.common import require_choice
+from glassine.ops.nn.checks import per_axis, require_count
 
 Ints: TypeAlias = Sequence[int] | None
 
@@ -137,7 +138,7 @@ def _geometry(
     rank: int, kernel: Sequence[Dim] | None, shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
 ) -> tuple[Shape, tuple[int, ...], tuple[int, ...], list[tuple[Dim, Dim]]]:
     """Check the attributes; return the kernel, the strides, the dilations and each axis's explicit padding."""
-    require_choice(auto_pad or "NOTSET", "auto_pad", _AUTO_PADS)
+    require_choice("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
     if shape:
         kernel = per_axis(shape, "kernel_shape", rank, 1)
     if not kernel or len(kernel) != rank:

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
-import numpy as np
-
 from glassine.dims import Dim, Shape
 from glassine.dtypes import TensorType
-from glassine.errors import SchemaError, ShapeError
 from glassine.ir.sizes import fresh, require_at_most, require_equal
+from glassine.ops.common import require_rank
 
 T = TypeVar("T")
 
 ML = "ai.onnx.ml"
 
 
-def require_choice(attribute: str, value: Any, allowed: Collection[Any]) -> None:
-    """Demand that an attribute has one of the `allowed` values."""
-    if value not in allowed:
-        raise SchemaError(f"{attribute} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
-
-
 def shape_of_rank(given: TensorType, rank: int, what: str) -> Shape:
     """Return the shape of `given`, which must have `rank` axes."""
-    if given.rank != rank:
-        raise ShapeError(f"{what} must have {rank} axes, not {given.rank}")
+    require_rank(given, what, rank)
     return given.shape
 
 
@@ -49,11 +40,6 @@ def scalar_size(given: TensorType, what: str, least: int = 0) -> Dim | None:
 def or_fresh(size: Dim | None) -> Dim:
     """Return `size`, or a data-dependent size if it is unknown."""
     return fresh() if size is None else size
-
-
-def widened(x: np.ndarray) -> np.ndarray:
-    """Return `x` as float32, unless it is float64."""
-    return x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
 
 
 class _Attributes:

@@ -11,7 +11,9 @@ from glassine.dtypes import TensorType, i64
 from glassine.errors import RunError, SchemaError
 from glassine.ir import agree, fresh, op
 from glassine.ir.sizes import require_equal
-from glassine.ops.tail._common import require_choice, shape_of_rank, widened
+from glassine.ops.common import require_choice
+from glassine.ops.nn.arrays import wide
+from glassine.ops.tail._common import shape_of_rank
 
 
 @op
@@ -123,9 +125,9 @@ def _(
     sampling_ratio: int,
     spatial_scale: float,
 ) -> np.ndarray:
-    x, centred = widened(x), coordinate_transformation_mode == "half_pixel"
+    x, centred = wide(x), coordinate_transformation_mode == "half_pixel"
     y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
-    for out, corners, index in zip(y, widened(rois) * spatial_scale - 0.5 * centred, batch_indices.flat):
+    for out, corners, index in zip(y, wide(rois) * spatial_scale - 0.5 * centred, batch_indices.flat):
         width, height = np.maximum(corners[2:] - corners[:2], -np.inf if centred else 1)
         rows, row_weights = _cell_taps(corners[1], height, output_height, sampling_ratio, x.shape[2])
         columns, column_weights = _cell_taps(corners[0], width, output_width, sampling_ratio, x.shape[3])
@@ -153,7 +155,7 @@ def _cell_spans(first: int, last: int, cells: int) -> list[slice]:
 @MaxRoiPool.reference
 def _(x: np.ndarray, rois: np.ndarray, *, pooled_shape: tuple[int, ...], spatial_scale: float) -> np.ndarray:
     y = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
-    for out, roi in zip(y, widened(rois)):
+    for out, roi in zip(y, wide(rois)):
         image, corners = _image(x, roi[0]), roi[1:] * spatial_scale
         left, top, right, bottom = map(int, corners + np.copysign(0.5, corners))
         for i, rows in enumerate(_cell_spans(top, bottom, pooled_shape[0])):

@@ -11,7 +11,8 @@ from glassine.dtypes import DType, MapType, SequenceType, TensorType, Type, f32,
 from glassine.errors import RunError, SchemaError, ShapeError
 from glassine.ir import current_node, fresh, op
 from glassine.ir.sizes import broadcast_to, require_equal
-from glassine.ops.tail._common import ML, prepared, require_choice
+from glassine.ops.common import require_choice
+from glassine.ops.tail._common import ML, prepared
 
 Floats = tuple[float, ...]
 Ints = tuple[int, ...]

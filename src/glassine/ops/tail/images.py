@@ -12,7 +12,9 @@ from glassine.dtypes import TensorType, u8
 from glassine.errors import RunError, ShapeError, UnsupportedError
 from glassine.ir import agree, fresh, op
 from glassine.ir.sizes import require_at_most, require_equal
-from glassine.ops.tail._common import or_fresh, require_choice, shape_of_rank, widened
+from glassine.ops.common import require_choice
+from glassine.ops.nn.arrays import wide
+from glassine.ops.tail._common import or_fresh, shape_of_rank
 
 # The formats that ONNX names. Pillow knows more, and hands some of those to other programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
@@ -105,11 +107,11 @@ def _padded(pixel: np.ndarray, size: int, padding_mode: str, align_corners: int)
 @GridSample.reference
 def _(x: np.ndarray, grid: np.ndarray, *, align_corners: int, mode: str, padding_mode: str) -> np.ndarray:
     axes = []
-    for size, place in zip(x.shape[2:], np.moveaxis(widened(grid), -1, 0)[::-1]):
+    for size, place in zip(x.shape[2:], np.moveaxis(wide(grid), -1, 0)[::-1]):
         at = (place + 1) / 2 * (size - 1) if align_corners else ((place + 1) * size - 1) / 2
         at = at.clip(-(2.0**31), 2.0**31)  # an infinite coordinate is only far away
         axes.append([(_padded(pixel, size, padding_mode, align_corners), weight) for pixel, weight in _taps(at, mode)])
-    source = np.pad(np.moveaxis(x if mode == "nearest" else widened(x), 1, -1), [(0, 0), *[(0, 1)] * len(axes), (0, 0)])
+    source = np.pad(np.moveaxis(x if mode == "nearest" else wide(x), 1, -1), [(0, 0), *[(0, 1)] * len(axes), (0, 0)])
     images = np.arange(len(x)).reshape(-1, *[1] * len(axes))
     if mode == "nearest":
         return np.moveaxis(source[images, *(taps[0][0] for taps in axes)], -1, 1)

@@ -14,7 +14,8 @@ import numpy as np
 from glassine.dtypes import TensorType, f32
 from glassine.ir import op
 from glassine.ir.sizes import require_equal
-from glassine.ops.tail._common import ML, prepared, require_choice
+from glassine.ops.common import require_choice
+from glassine.ops.tail._common import ML, prepared
 from glassine.ops.tail._scores import TRANSFORMS, classified, label, logistic, table
 
 Floats = tuple[float, ...]

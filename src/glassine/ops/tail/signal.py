@@ -11,7 +11,8 @@ from glassine.dtypes import DType, TensorType, f32
 from glassine.errors import ShapeError
 from glassine.ir import agree, fresh, op
 from glassine.ir.sizes import normalize_axis, require_at_most, require_equal
-from glassine.ops.tail._common import or_fresh, scalar, scalar_size, shape_of_rank, widened
+from glassine.ops.nn.arrays import wide
+from glassine.ops.tail._common import or_fresh, scalar, scalar_size, shape_of_rank
 
 
 def _require_parts(signal: TensorType) -> None:
@@ -22,8 +23,8 @@ def _require_parts(signal: TensorType) -> None:
 
 
 def _to_complex(signal: np.ndarray) -> np.ndarray:
-    wide = widened(signal)
-    return wide[..., 0] + 1j * wide[..., 1] if signal.shape[-1] == 2 else wide[..., 0]
+    parts = wide(signal)
+    return parts[..., 0] + 1j * parts[..., 1] if signal.shape[-1] == 2 else parts[..., 0]
 
 
 def _to_parts(spectrum: np.ndarray) -> np.ndarray:

@@ -13,7 +13,8 @@ from glassine.dtypes import TensorType, boolean, f32, i64, string
 from glassine.errors import SchemaError, ShapeError, UnsupportedError
 from glassine.ir import broadcast, fresh, op
 from glassine.ir.sizes import require_equal
-from glassine.ops.tail._common import prepared, require_choice
+from glassine.ops.common import require_choice
+from glassine.ops.tail._common import prepared
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 

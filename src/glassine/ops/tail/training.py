@@ -10,7 +10,9 @@ import numpy as np
 from glassine.dtypes import TensorType
 from glassine.errors import RunError, SchemaError, ShapeError
 from glassine.ir import agree, broadcast, op
-from glassine.ops.tail._common import require_choice, shape_of_rank, widened
+from glassine.ops.common import require_choice
+from glassine.ops.nn.arrays import wide
+from glassine.ops.tail._common import shape_of_rank
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -44,12 +46,12 @@ def NegativeLogLikelihoodLoss(
 def _likelihood_loss(
     x: np.ndarray, target: np.ndarray, weight: np.ndarray | None = None, *, ignore_index: int | None, reduction: str
 ) -> np.ndarray:
-    x = widened(x)
+    x = wide(x)
     counted = np.full(target.shape, True) if ignore_index is None else target != ignore_index
     classes = np.where(counted, target, 0)
     if (strays := classes[(classes < 0) | (classes >= x.shape[1])]).size:
         raise RunError(f"the target names class {strays[0]}, but there are {x.shape[1]}")
-    weights = np.where(counted, 1 if weight is None else widened(weight)[classes], 0).astype(x.dtype)
+    weights = np.where(counted, 1 if weight is None else wide(weight)[classes], 0).astype(x.dtype)
     losses = np.where(counted, -np.take_along_axis(x, classes[:, None], 1)[:, 0] * weights, 0)
     return losses if reduction == "none" else losses.sum() / (weights.sum() if reduction == "mean" else 1)
 
@@ -70,7 +72,7 @@ def SoftmaxCrossEntropyLoss(
 
 @SoftmaxCrossEntropyLoss.reference
 def _(scores: np.ndarray, *targets: Any, outputs: int, **attributes: Any) -> tuple[np.ndarray, ...]:
-    shifted = widened(scores) - widened(scores).max(1, keepdims=True)
+    shifted = wide(scores) - wide(scores).max(1, keepdims=True)
     # The greatest term of the sum is 1. Leaving it to log1p keeps the digits of a tiny loss.
     others = np.exp(shifted)
     np.put_along_axis(others, shifted.argmax(1, keepdims=True), 0, 1)

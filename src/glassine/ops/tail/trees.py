@@ -11,7 +11,8 @@ from glassine.dtypes import TensorType, f32
 from glassine.errors import SchemaError
 from glassine.ir import current_node, op
 from glassine.ir.sizes import require_at_most, require_equal
-from glassine.ops.tail._common import ML, prepared, require_choice
+from glassine.ops.common import require_choice
+from glassine.ops.tail._common import ML, prepared
 from glassine.ops.tail._forest import AGGREGATES, LEAF, MEMBER, MODES, Forest
 from glassine.ops.tail._scores import TRANSFORMS, classified, label, table
 
