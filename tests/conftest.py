@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["GLASSINE_CACHE"] = "off"  # the tests of the cache give it a folder of their own
 
 from glassine.jit.targets import SETTING, runnable
 

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
-from glassine.api.inputs import Port
-from glassine.api.model import Compiled, Model
+from glassine.api.model import Model
 from glassine.api.options import Options
+from glassine.api.recipe import Progress, Recipe
 from glassine.api.source import Source
-from glassine.ir import Graph, pin
-from glassine.lower import lower
-from glassine.lower.prepare import prepare
-from glassine.lower.schedule import plain
-from glassine.runtime import assemble
 from glassine.runtime.resources import default_threads
-
-Progress: TypeAlias = Callable[[str, int, int], None]
 
 
 def compile(
@@ -57,37 +49,3 @@ def compile(
         progress("reading", 0, 1)
     recipe = Recipe(Source(source), options)
     return Model(recipe, recipe.build(general=False, progress=progress))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that it takes to compile a model again."""
-
-    source: Source
-    options: Options
-
-    def graph(self) -> Graph:
-        """Return the user's graph with its sizes pinned. It must not be edited."""
-        graph = self.source.graph()
-        return pin(graph, self.options.shapes) if self.options.shapes else graph
-
-    def prepared(self, graph: Graph, *, general: bool) -> Graph:
-        """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
-        return prepare(graph, self.options.backend, self.options.passes, general)
-
-    def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
-        """Return the plan that bets on the common case, or the `general` one that makes no bets."""
-        graph, options = self.graph(), self.options
-        plan = lower(
-            graph,
-            backend=options.backend,
-            precision=options.precision,
-            passes=options.passes,
-            general=general,
-            threads=options.threads,
-            progress=progress,
-        )
-        inputs = tuple(Port(x.name, plain(x.type), x.producer.attributes["default"]) for x in graph.inputs)
-        outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
-        executor = "serial" if options.executor == "auto" else options.executor
-        return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)

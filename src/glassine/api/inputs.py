@@ -86,7 +86,7 @@ def _tensor(value: Any, expected: TensorType, name: str) -> np.ndarray:
         rounds = expected.dtype.is_float and found.dtype.is_float and not hasattr(value, "dtype")
         if (array := _cast(array, expected.dtype, rounds)) is None:
             raise InputError(f"{misfit}, and a cast would change its values; use .astype if that is what you mean")
-    return np.require(array, expected.dtype.numpy, "CAE")
+    return np.require(array, expected.dtype.numpy, ["C", "A", "E"])
 
 
 def _cast(array: np.ndarray, dtype: DType, rounds: bool) -> Any:

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from glassine.api.capture import run_capturing
 from glassine.api.inputs import Port, check_names, conform
+from glassine.api.options import Options
+from glassine.api.pickling import Parcel
+from glassine.api.recipe import Compiled, Recipe
+from glassine.api.steps import ModelOperator, Relay
 from glassine.dtypes import TensorType, string
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import LostBet
 from glassine.runtime.observers import Observable, Observer, checked
-
-if TYPE_CHECKING:
-    from glassine.api.compiler import Recipe
-    from glassine.api.options import Options
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """What compiling gives: plain data."""
-
-    program: Program
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
 
 
 class _Variant:
@@ -57,6 +46,8 @@ class Model(Observable):
         self._usual = _Variant(compiled.program, required, recipe.options)
         self._general: _Variant | None = None
         self._names = [port.name for port in compiled.outputs]
+        self._operators: list[ModelOperator] | None = None
+        self._watched: dict[ModelOperator, None] = {}
         self._accepted: list[tuple[str, Any, Any]] | None = None
         """The name, dtype and shape of each input of the last feed: one that is like it needs no second look."""
 
@@ -75,6 +66,14 @@ class Model(Observable):
         """The steps that a run takes."""
         return self._compiled.program.plan
 
+    @property
+    def operators(self) -> list[ModelOperator]:
+        """One subject of observers for each step, those of nested plans included, in the order of `plan.walk()`."""
+        if self._operators is None:
+            made = [ModelOperator(step, self._watched) for step in self._compiled.program.steps]
+            self._operators = self._operators or made  # another thread may have been quicker
+        return list(self._operators)
+
     def run(
         self,
         feed: Mapping[str, Any],
@@ -90,8 +89,12 @@ class Model(Observable):
         this run alone.
         """
         if capture is not None:
+            from glassine.api.capture import run_capturing  # it imports the compiler
+
             return run_capturing(self, self._recipe.graph(), feed, capture, timeout, observers or ())
         observers = self._observers if observers is None else (*self._observers, *map(checked, observers))
+        if observers or self._watched:
+            observers = (*observers, Relay(self.plan, self._watched))
         inputs = self._as_before(feed) or self._check(feed)
         if inputs is not None:
             try:
@@ -130,10 +133,14 @@ class Model(Observable):
         return inputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._recipe, self._compiled)
+        return _unpickled, (Parcel.of(self._recipe, self._compiled),)
 
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{x.name}: {x.type}" for x in ports) for ports in (self._usual.ports, self.outputs)
         )
         return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _unpickled(parcel: Parcel) -> Model:
+    return Model(*parcel.open())

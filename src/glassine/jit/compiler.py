@@ -11,10 +11,14 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
+import llvmlite
+
 from glassine.errors import UnsupportedError
 from glassine.jit import loader
 from glassine.jit.emitter import ENTRY, Emitter
 from glassine.jit.targets import Target
+
+VERSION = llvmlite.__version__
 
 KEPT = 512
 """How much code outlives its last user. LLVM leaks a little for each module, so compiling again is not free."""

@@ -9,12 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from glassine.errors import ModelError, UnsupportedError, did_you_mean
-from glassine.onnxio import formats, wire
+from glassine.errors import ModelError, did_you_mean
+from glassine.onnxio import formats, hub, wire
 from glassine.onnxio.proto import ModelProto, TensorProto, to_dict
 from glassine.onnxio.tensors import EXTERNAL, Loader, check_location
-
-_HUB = "hf://"
 
 
 def resolve(source: Any) -> Path | bytes:
@@ -28,10 +26,10 @@ def resolve(source: Any) -> Path | bytes:
             f'a model is a path, bytes, "hf://owner/repo/file" or a ModelProto, not {type(source).__name__}'
         )
     name = os.fsdecode(source)
-    if name.startswith((_HUB, "hf:/")):  # a `Path` folds the two slashes into one
+    if name.startswith("hf:/"):  # a `Path` folds the two slashes into one
         return _download(name.removeprefix("hf:").lstrip("/"))
     if name.startswith(("http:/", "https:/")):
-        raise ModelError(f'{name} is a web address; download the file, or name it as "hf://owner/repo/file.onnx"')
+        raise ModelError(f'{name} is a web address; download the file, or name it as "{hub.address_of(name)}"')
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         inside = ", ".join(model for model in _models_in(path)[:5])
@@ -93,29 +91,16 @@ def _models_in(folder: Path) -> list[str]:
 
 
 def _download(address: str) -> Path:
-    """Fetch "owner/repo[@revision]/file" into the hub's cache, with the files that its tensors name."""
-    parts = address.split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f'{_HUB}{address} names no file; write "hf://owner/repo/path/to/model.onnx"')
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError('"hf://" needs huggingface_hub; run: pip install "glassine[hub]"') from None
-    repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
-
-    def fetch(name: str) -> Path:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision or None))
-        except Exception as error:  # the errors of its HTTP client share no base with its own
-            raise ModelError(f"cannot fetch {name} from {repository} on the hub: {error}") from error
-
-    path = fetch(parts[2])
-    for location in _external_locations(path):
-        fetch(posixpath.normpath(posixpath.join(posixpath.dirname(parts[2]), location)))
+    """Fetch a model into the hub's cache, with the files that its tensors name."""
+    repository, revision, name = hub.parse(address)
+    path = hub.fetch(repository, revision, name)
+    for location in external_locations(path):
+        hub.fetch(repository, revision, posixpath.normpath(posixpath.join(posixpath.dirname(name), location)))
     return path
 
 
-def _external_locations(path: Path) -> list[str]:
+def external_locations(path: Path) -> list[str]:
+    """Return the files of external data that a model names, as it names them."""
     tensors: list[TensorProto] = []
     try:
         with ExitStack() as closing:

@@ -41,7 +41,9 @@ class Tables:
         found = {}
         for name, slot in self.slots.items():
             if slot.constant is not None:
-                found[name] = np.require(slot.constant, requirements="CA" if name in self.addresses else "").view()
+                found[name] = np.require(
+                    slot.constant, requirements=["C", "A"] if name in self.addresses else None
+                ).view()
                 found[name].flags.writeable = False
         return found
 

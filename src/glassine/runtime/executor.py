@@ -300,7 +300,7 @@ class Executor(Observable):
         machine.drop(request.before)
         self._checkpoint()
         machine.arenas.admit(sum(machine.held.values()) + machine.registers[request.predicted_bytes], f"for {step}")
-        inputs = [None if name is None else machine.read(name) for name in step.inputs]
+        inputs: list[Any] = [None if name is None else machine.read(name) for name in step.inputs]
         lent = [value for name, value in zip(step.inputs, inputs) if name is not None and machine.is_in_arena(name)]
         results = self._call_function(step, inputs)
         for arrival, result in zip(request.results, results):
@@ -337,7 +337,8 @@ class Executor(Observable):
             if lane.open and lane.open[-1][0] == edge.step:
                 self._close(lane, failing=False)
         elif self._operators is not None and (observers := (operator := self._operators[edge.step])._observers):
-            lane.open.append((edge.step, started := []))
+            started: list[Observer] = []
+            lane.open.append((edge.step, started))
             self._machine.registers[operator._flag + 1] = operator._is_running = True
             self._callbacks.start(observers, operator, started)
 

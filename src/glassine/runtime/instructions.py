@@ -97,7 +97,7 @@ class Described(IntEnum):
     CODE = 0
     ITERATIONS = auto()
     COST = auto()
-    FAILURE = auto()
+    FAILURE = 3
     BLOCK = FAILURE + FAILURE_WORDS
 
 

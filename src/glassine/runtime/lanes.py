@@ -33,7 +33,7 @@ class Lane:
     def __init__(self, machine: Machine, number: int, threads: int) -> None:
         self.number, self._program = number, machine.program
         words = aligned(len(Frame), np.int64)
-        self.frame, self.address = memoryview(words), address_of(words)
+        self.frame, self.address = words.data, address_of(words)
         self.resume = _SIGNATURE(machine.program.interpreter.address)
         """Takes `address` and a position, and runs with the GIL released."""
         self.open: list[tuple[int, list[Observer]]] = []

@@ -47,7 +47,7 @@ class Machine:
         self.address = address_of(words)
         words[:] = program.registers
         words[program.pointers] += self.address
-        self.registers = r = memoryview(words)
+        self.registers = r = words.data
         r[Fixed.THREADS], r[Fixed.DEADLINE], r[Fixed.SCRATCH_CAPACITY] = threads, NEVER, -1
         r[Fixed.POOL], r[Fixed.YIELD] = pool.address, _libc("sched_yield")
         r[Fixed.CLOCK], r[Fixed.CLOCK_ID] = _libc("clock_gettime"), time.CLOCK_MONOTONIC

@@ -60,10 +60,18 @@ class Observable:
 
     def attach(self, observer: Observer, *, persist: bool = False) -> Handle:
         """Add `observer` and return a handle for `detach`. Within a callback, it lasts for the run unless `persist`."""
-        checked(observer)
+        checked(observer)._subject = weakref.ref(self)
+        return self._add(observer, persist)
+
+    def _borrow(self, observers: Sequence[Observer]) -> None:
+        """Within a callback: call the observers of another subject too, for this run."""
+        for observer in observers:
+            self._add(observer, persist=False)
+
+    def _add(self, observer: Observer, persist: bool) -> Handle:
         with _lock:
             handle = Handle(next(_handles))
-            self._attached[handle], observer._subject = observer, weakref.ref(self)
+            self._attached[handle] = observer
             self._changed()
         if not persist and (passing := _run.get()) is not None:
             passing.append((self, handle))

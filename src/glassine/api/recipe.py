@@ -1,0 +1,90 @@
+"""How a model is compiled, or found in the cache.
+
+The compiler is imported only when it is needed. That takes several times as long as a whole start from the cache.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from glassine.api.inputs import Port
+from glassine.api.options import Options
+from glassine.api.source import Source
+from glassine.cache.shelf import Shelf, shelf_for
+from glassine.ir import Graph, pin
+from glassine.runtime import Program, assemble
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+_COLLECTED_BYTES = 16 << 20
+"""Graphs are cyclic, so their unpacked weights go only in a collection. This much is worth one of its own."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What compiling gives: plain data."""
+
+    program: Program
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to compile a model again."""
+
+    source: Source
+    options: Options
+
+    def graph(self) -> Graph:
+        """Return the user's graph with its sizes pinned. It must not be edited."""
+        graph = self.source.graph()
+        return pin(graph, self.options.shapes) if self.options.shapes else graph
+
+    def prepared(self, graph: Graph, *, general: bool) -> Graph:
+        """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
+        from glassine.lower.prepare import prepare
+
+        return prepare(graph, self.options.backend, self.options.passes, general)
+
+    def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
+        """Return the plan that bets on the common case, or the `general` one that makes no bets."""
+        shelf = self._shelf(general)
+        if shelf is not None and (found := shelf.fetch()) is not None:
+            self.source.skip_reading(found.external)
+            return found.compiled
+        graph = self.graph()
+        compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
+        del graph
+        if sum(constant.nbytes for constant in compiled.program.constants.values()) > _COLLECTED_BYTES:
+            gc.collect()
+        if shelf is not None:
+            shelf.store(compiled, operators, self.source.files)
+        return compiled
+
+    def _shelf(self, general: bool) -> Shelf | None:
+        if self.source.serialized is None or self.source.changed():
+            return None
+        return shelf_for(self.source.serialized, vars(self.options) | {"memory_limit": None, "general": general})
+
+    def _compile(self, graph: Graph, general: bool, progress: Progress | None) -> Compiled:
+        from glassine.lower import lower
+        from glassine.lower.schedule import plain
+
+        options = self.options
+        plan = lower(
+            graph,
+            backend=options.backend,
+            precision=options.precision,
+            passes=options.passes,
+            general=general,
+            threads=options.threads,
+            progress=progress,
+        )
+        inputs = tuple(Port(x.name, plain(x.type), x.producer.attributes["default"]) for x in graph.inputs)
+        outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
+        executor = "serial" if options.executor == "auto" else options.executor
+        return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)

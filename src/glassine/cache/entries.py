@@ -1,0 +1,181 @@
+"""One compiled model on disk: a fixed head, a description, a pickle, then the arrays.
+
+Each part has a checksum. That of the arrays, which may be gigabytes, is checked only if the file is not *sealed*: its
+time of modification has a mark in the nanoseconds, which any write removes and which differs after a restart, in which
+unwritten pages may have been lost. The seconds say when it was last used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import pickle
+import struct
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from glassine.cache import files
+from glassine.cache.image import Image, restore
+from glassine.jit.direct import aligned
+from glassine.jit.tensor import ALIGNMENT
+from glassine.runtime.arenas import HUGE_PAGE
+
+MAPPED = 1 << 20
+"""Smaller data is read instead: a mapping holds a file descriptor."""
+
+_MAGIC, _LAYOUT = b"glassin1", struct.Struct("<8s6Q")
+_SECOND = 1_000_000_000
+
+
+class Entry(NamedTuple):
+    """A model in the cache: where it first came from, its options, its bytes, and when it was last used."""
+
+    path: Path
+    source: str
+    options: str
+    size: int
+    used: float
+
+
+class Damaged(Exception):
+    """A file is not as it was written."""
+
+
+class _Head(NamedTuple):
+    """The size and the checksum of each part."""
+
+    magic: bytes
+    description: int
+    description_sum: int
+    pickled: int
+    pickled_sum: int
+    data: int
+    data_sum: int
+
+    @property
+    def data_start(self) -> int:
+        end = _LAYOUT.size + self.description + self.pickled
+        return end + -end % ALIGNMENT
+
+
+def entries() -> list[Entry]:
+    """Return the models in the cache, the most recently used first."""
+    root, found = files.folder(), []
+    for path, status in files.listing(root) if root else ():
+        if path.suffix == files.PLAN:
+            about = {"source": "(unreadable)", "options": ""}
+            with contextlib.suppress(OSError, Damaged), files.open_private(path) as file:
+                about = Reader(file, path.name).description
+            found.append(Entry(path, about["source"], about["options"], status.st_size, status.st_mtime))
+    return found
+
+
+class Reader:
+    """An open entry. Its `description` is at hand; the rest is read on request."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._status = file, os.fstat(file.fileno())
+        self._head = head = _Head(*_LAYOUT.unpack(file.read(_LAYOUT.size).ljust(_LAYOUT.size)))
+        if head.magic != _MAGIC or head.data_start + head.data != self._status.st_size:
+            raise Damaged
+        written_as, self.description = pickle.loads(self._read(head.description, head.description_sum))
+        if written_as != name:
+            raise Damaged
+
+    def load(self) -> Any:
+        """Return the object that the entry holds."""
+        file, head = self._file, self._head
+        pickled = self._read(head.pickled, head.pickled_sum)
+        file.seek(head.data_start)
+        if head.data < MAPPED:
+            data = aligned(head.data)
+            data[:] = np.frombuffer(self._read(head.data, head.data_sum), np.uint8)
+        else:
+            is_sealed = self._status.st_mtime_ns % _SECOND == _mark(head)
+            if not is_sealed and _checksum(iter(lambda: file.read(HUGE_PAGE), b"")) != head.data_sum:
+                raise Damaged
+            data = _mapped(file)[head.data_start :]
+        _seal(file, head)
+        return restore(pickled, data)
+
+    def _read(self, size: int, checksum: int) -> bytes:
+        data = self._file.read(size)
+        if zlib.crc32(data) != checksum:
+            raise Damaged
+        return data
+
+
+def write(path: Path, description: dict[str, Any], image: Image) -> None:
+    """Write an entry, unless it is over the cache's limit or would take more than half of the disk's free space."""
+    described = pickle.dumps((path.name, description))
+    parts = len(described), zlib.crc32(described), len(image.pickled), zlib.crc32(image.pickled)
+    head = _Head(_MAGIC, *parts, image.size, 0)
+    size = head.data_start + head.data
+    if size > files.size_limit():
+        return
+    files.make_room(path.parent, size)
+    disk = os.statvfs(path.parent)
+    if 2 * size > disk.f_bavail * disk.f_frsize:
+        return
+    front = (bytes(_LAYOUT.size) + described + image.pickled).ljust(head.data_start, b"\0")
+    with files.replacing(path) as file:
+        checksum, position = 0, 0
+        for page in _in_huge_pages([np.frombuffer(front, np.uint8), *image.data()]):
+            checksum = zlib.crc32(page[max(head.data_start - position, 0) :], checksum)
+            position += file.write(page)
+        head = head._replace(data_sum=checksum)
+        file.seek(0)
+        file.write(_LAYOUT.pack(*head))
+        file.flush()
+        _seal(file, head)
+    files.make_room(path.parent, 0)  # other writers may have counted on the same room
+
+
+def _in_huge_pages(parts: Iterable[np.ndarray]) -> Iterator[memoryview]:
+    """Cut bytes into whole huge pages. Written so, a file can be cached and mapped in them, as anonymous memory is."""
+    page, filled = np.empty(HUGE_PAGE, np.uint8), 0
+    for part in parts:
+        while len(part):
+            count = min(len(part), HUGE_PAGE - filled)
+            page[filled : filled + count], part, filled = part[:count], part[count:], filled + count
+            if filled == HUGE_PAGE:
+                yield page.data
+                filled = 0
+    yield page[:filled].data
+
+
+def _mapped(file: BinaryIO) -> np.ndarray:
+    """Pages come in as they are first read, so the rows of an embedding that no input names never do."""
+    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError, AttributeError):  # a system without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _checksum(chunks: Iterable[bytes]) -> int:
+    return functools.reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks, 0)
+
+
+def _seal(file: BinaryIO, head: _Head) -> None:
+    moment = int(time.time()) * _SECOND + _mark(head)
+    with contextlib.suppress(OSError):  # on a read-only disk, the check is made every time
+        os.utime(file.fileno(), ns=(moment, moment))
+
+
+def _mark(head: _Head) -> int:
+    return zlib.crc32(_boot() + _LAYOUT.pack(*head)) % _SECOND
+
+
+def _boot() -> bytes:
+    """Return something that differs after a restart."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        return b"%d" % ((time.time() - time.clock_gettime(time.CLOCK_MONOTONIC)) // 60)
