@@ -186,3 +186,24 @@ def test_an_endless_loop_stops_at_its_timeout(kind):
     with pytest.raises(RunTimeoutError, match=r"0\.02 s"):
         executor.call([np.array(1 << 60), rows(1)], timeout=0.02)
     np.testing.assert_array_equal(executor.call([np.array(1), rows(1)])[0], rows(1) * 1.5)
+
+
+def test_a_large_output_is_given_away_and_its_block_used_again_only_when_it_is_dropped():
+    executor, x = Executor(chain(1)), rows(20_000)
+    first = executor.call([x])[0]
+    assert executor.memory < x.nbytes
+    address, corner = first.ctypes.data, first[:1, :1]
+    del first
+    second = executor.call([x])[0]
+    assert second.ctypes.data != address
+    del corner
+    assert executor.call([2 * x])[0].ctypes.data == address
+    np.testing.assert_array_equal(second, x * 1.5)
+
+
+def test_an_arena_that_keeps_growing_is_seldom_replaced():
+    executor, sizes = Executor(chain(3)), set()
+    for count in range(500, 700):
+        executor.call([rows(count)])
+        sizes.add(executor.memory)
+    assert len(sizes) < 8

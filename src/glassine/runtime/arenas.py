@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import weakref
+from collections import deque
 
 import numpy as np
 
@@ -16,6 +18,10 @@ SPARE = 64
 MAPPED = 1 << 17
 """Larger arenas are mapped, so that the system gets them back the moment they are dropped."""
 HUGE_PAGE = 1 << 21
+LENT = 1 << 20
+"""An output this large is not copied: the caller gets its block. Moving a block costs as much as copying 0.5 MB."""
+LOANS = 2
+"""How many lent blocks an arena watches. In `y = model.run(x)`, the last result is alive while the next is made."""
 
 _DATA = object.__basicsize__
 _word_at = ctypes.c_ssize_t.from_address
@@ -33,6 +39,7 @@ class Arenas:
         self.limit = limit
         self.blocks: dict[int, np.ndarray] = {}
         self.size = 0
+        self._loans: dict[int, deque[tuple[weakref.ref[np.ndarray], np.ndarray]]] = {}
 
     def admit(self, more: int, purpose: str) -> None:
         """Refuse to go on if `more` bytes beside the arenas would pass the limit."""
@@ -48,8 +55,28 @@ class Arenas:
             block = aligned(size + SPARE) if size < MAPPED else _mapped(size + SPARE)
         except (OSError, MemoryError, OverflowError) as error:
             raise MemoryLimitError(f"the system refused {_amount(size)} for the run's values") from error
+        return self._keep(block)
+
+    def lend(self, arena: int, address: int) -> np.ndarray:
+        """Give away the block at `address`. `reclaim` may have it back once every view of the result is gone."""
+        block = self.blocks[address]
+        self.free(address)
+        loan = np.asarray(block.data)  # its views hold on to it, where they would skip over a plain view
+        self._loans.setdefault(arena, deque(maxlen=LOANS)).append((weakref.ref(loan), block))
+        return loan
+
+    def reclaim(self, arena: int, least: int, most: int) -> int:
+        """Return the address of a lent block that is free again and of such a size, or 0. Its pages need no faults."""
+        loans = self._loans.get(arena, deque())
+        for index, (loan, block) in enumerate(loans):
+            if loan() is None and least <= len(block) - SPARE <= most:
+                del loans[index]
+                return self._keep(block)
+        return 0
+
+    def _keep(self, block: np.ndarray) -> int:
         self.blocks[address_of(block)] = block
-        self.size += size
+        self.size += len(block) - SPARE
         return address_of(block)
 
     def capacity(self, address: int) -> int:

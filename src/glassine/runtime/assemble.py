@@ -15,6 +15,7 @@ from glassine.errors import GraphError, OptionError
 from glassine.jit.launch import Address, Argument, Launch, Resident
 from glassine.jit.pool import dispatch, serve
 from glassine.runtime import scheduler
+from glassine.runtime.arenas import LENT
 from glassine.runtime.assembly import Assembly, Tables
 from glassine.runtime.instructions import Described, Fixed, Opcode, interpret
 from glassine.runtime.liveness import storage_of
@@ -34,9 +35,10 @@ def assemble(plan: Plan) -> Program:
     slots = dict(plan.slots)
     for region in (region for step in steps for region in step.regions):
         slots.update(region.slots)
+    results = {storage_of(name, slots): name for name in reversed(plan.outputs) if _may_be_lent(slots.get(name))}
     writer = Writer()
     writer.code(Fixed.DISPATCH, dispatch())
-    tables = Tables(slots, steps, writer.allocate(*[0] * 2 * len(steps)), plan.executor == "dag")
+    tables = Tables(slots, steps, writer.allocate(*[0] * 2 * len(steps)), plan.executor == "dag", results)
     assembly = Assembly(plan, writer, tables)
     inputs = tuple(map(assembly.arrival, (*plan.inputs, *_unwritten(plan, slots, set(plan.inputs)))))
     for name, sizes in inputs:
@@ -46,13 +48,21 @@ def assemble(plan: Plan) -> Program:
     for slot in slots.values():
         if slot.view is not None:
             assembly.base(slot.view.base)
+    exclusive = {name: tables.homes[storage] for storage, name in results.items() if storage in tables.homes}
     instructions, requests = writer.link()
     return Program(
         plan, instructions, requests, np.array(writer.registers, np.int64), np.array(writer.pointers, np.int64),
         tuple(writer.codes), tables.launches, tuple(steps), tables.flags, slots, inputs, writer.symbols,
-        tables.addresses, tables.constants(), tables.homes, frozenset(tables.borrowed), tuple(writer.arenas),
-        tuple(tables.transient), interpret(), serve(),
+        tables.addresses, tables.constants(), tables.homes, exclusive, frozenset(tables.borrowed),
+        tuple(writer.arenas), tuple(tables.transient), interpret(), serve(),
     )  # fmt: skip
+
+
+def _may_be_lent(slot: Slot | None) -> bool:
+    found = slot and slot.type
+    if not isinstance(found, TensorType) or found.known_shape is None:
+        return False
+    return dims.bounds(found.size)[1] * found.dtype.itemsize >= LENT
 
 
 def _unwritten(plan: Plan, slots: dict[str, Slot], filled: set[str]) -> Iterator[str]:
@@ -172,7 +182,7 @@ class _Steps:
         for source, result in step.in_place:
             free = source in buffers and source in assembly.liveness.dying[index]
             fits = free and result not in buffers and assembly.bytes_of(source) == assembly.bytes_of(result)
-            if fits and not buffers[source].users & ~finished:
+            if fits and result not in self.tables.results and not buffers[source].users & ~finished:
                 assembly.house(step, result, finished, buffers.pop(source))
         for storage in assembly.liveness.writes[index]:
             if storage not in step.updates:

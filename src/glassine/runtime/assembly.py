@@ -30,6 +30,8 @@ class Tables:
     steps: dict[Step, int]
     flags: int
     concurrent: bool
+    results: dict[str, str]
+    """The storage behind the outputs that may be large, with the first output that views it."""
     launches: dict[int, tuple[Step, Launch]] = field(default_factory=dict)
     addresses: dict[str, int] = field(default_factory=dict)
     homes: dict[str, int] = field(default_factory=dict)
@@ -99,6 +101,8 @@ class Assembly:
             return
         if storage in self.plan.inputs or storage in self.tables.transient or self.is_settled(storage):
             raise GraphError(f'{step} writes "{storage}", which is not its to write')
+        if storage in self.tables.results:
+            buffer = self.memory.take_apart(self.bytes_of(storage))
         self.buffers[storage] = buffer = buffer or self.memory.take(self.bytes_of(storage), finished)
         self.tables.addresses[storage], self.tables.homes[storage] = buffer.address, buffer.arena
 

@@ -252,14 +252,15 @@ class Executor(Observable):
             raise
 
     def _collect(self) -> list[Any]:
-        """Copy the outputs out. If all lie in arenas, the same views serve until a size or an arena changes."""
+        """Give large outputs away and copy the rest. If all lie in arenas, the views serve until the epoch ends."""
         machine, names = self._machine, self.plan.outputs
         values = [machine.read(name) for name in names]
-        size = sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+        given = {name: value for name, value in zip(names, values) if machine.can_give(name, value)}
+        size = sum(x.nbytes for name, x in zip(names, values) if isinstance(x, np.ndarray) and name not in given)
         machine.arenas.admit(size + sum(machine.held.values()), "with its outputs")
-        if all(map(machine.is_in_arena, names)):
+        if not given and all(map(machine.is_in_arena, names)):
             self._results = machine.registers[_EPOCH], values
-        return [owned(value) for value in values]
+        return [machine.give(name, given.pop(name)) if name in given else owned(x) for name, x in zip(names, values)]
 
     def _serve(self, lane: Lane, position: int) -> None:
         """Deal with the stop at `position` and with each later one, until the instructions return."""

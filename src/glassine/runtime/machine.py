@@ -16,7 +16,7 @@ from glassine.errors import RunError, ShapeError
 from glassine.jit import Tensor
 from glassine.jit.direct import aligned
 from glassine.jit.pool import pool
-from glassine.runtime.arenas import Arenas, address_of
+from glassine.runtime.arenas import LENT, Arenas, address_of
 from glassine.runtime.instructions import NEVER, Fixed
 from glassine.runtime.program import Arrival, Grow, Program
 
@@ -43,6 +43,7 @@ class Machine:
         """The bytes of the arrays that Python steps have given and that are still live."""
         self._views: dict[str, np.ndarray] = {}
         self._views_epoch = -1
+        self._grown: set[int] = set()
         words = aligned(len(program.registers), np.int64)
         self.address = address_of(words)
         words[:] = program.registers
@@ -65,22 +66,41 @@ class Machine:
         arenas.admit(size + others, "for its values")
         r[_EPOCH] += 1
         self._views.clear()
+        room = arenas.limit - arenas.size - others
         if request.keep:
-            size = max(size, min(2 * arenas.capacity(old), arenas.limit - arenas.size - others))
-            new = arenas.allocate(size)
+            new = arenas.allocate(max(size, min(2 * arenas.capacity(old), room)))
             ctypes.memmove(new, old, arenas.capacity(old))
             arenas.free(old)
         else:
             r[arena], r[arena + 1] = 0, -1
             arenas.free(old)
-            new = arenas.allocate(size)
-        r[arena], r[arena + 1] = new, size
+            # What has grown once tends to go on, as in generating text. Pages that are never touched cost nothing.
+            ample = size + size // 4 if arena in self._grown else size
+            new = arenas.reclaim(arena, size, min(2 * size, room)) or arenas.allocate(min(ample, room))
+        self._grown.add(arena)
+        r[arena], r[arena + 1] = new, arenas.capacity(new)
+
+    def can_give(self, name: str, value: Any) -> bool:
+        """Say whether `value`, just read from an output, is large and fills most of an arena of its own."""
+        arena = self.program.exclusive.get(name)
+        if arena is None or value.nbytes < LENT or not value.flags.c_contiguous:
+            return False
+        return 2 * value.nbytes > self.arenas.capacity(self.registers[arena])
+
+    def give(self, name: str, value: np.ndarray) -> np.ndarray:
+        """Return `value` as the caller's own, and leave its arena empty."""
+        r, arena = self.registers, self.program.exclusive[name]
+        start, r[arena], r[arena + 1] = r[arena], 0, -1
+        r[_EPOCH] += 1
+        self._views.clear()
+        return np.ndarray(value.shape, value.dtype, self.arenas.lend(arena, start), address_of(value) - start)
 
     def release(self) -> None:
         """Give back all arenas."""
         r = self.registers
         r[_EPOCH] += 1
         r[Fixed.STRIDE] = 0
+        self._grown.clear()
         self._views.clear()
         for arena in self.program.arenas:
             r[arena], r[arena + 1] = 0, -1

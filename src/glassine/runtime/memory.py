@@ -43,6 +43,7 @@ class MemoryPlan:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._buffers: dict[Segment, list[Buffer]] = {}
+        self._apart: dict[Segment, list[Buffer]] = {}
         self._free: dict[Segment, list[Buffer]] = {}
         self._estimates: dict[Dim, int] = {}
 
@@ -64,19 +65,28 @@ class MemoryPlan:
         buffer.sizes[register], buffer.estimate, buffer.users = None, max(buffer.estimate, estimate), 0
         return buffer
 
+    def take_apart(self, size: Dim) -> Buffer:
+        """Return a buffer that has an arena to itself. It is never released."""
+        register = self._writer.size(size)
+        buffer = Buffer(
+            self._writer.arena(), self._writer.allocate(), self._writer.segment_of(register), {register: None}
+        )
+        self._apart.setdefault(buffer.segment, []).append(buffer)
+        return buffer
+
     def release(self, buffer: Buffer) -> None:
         """Let later values have `buffer`."""
         self._free[buffer.segment].append(buffer)
 
     def lay_out(self, segment: Segment) -> None:
-        """Write the part of a prologue that sizes the scratch and the segment's arena, and places its buffers."""
+        """Write the part of a prologue that sizes the scratch and the segment's arenas, and places their buffers."""
         writer = self._writer
         with writer.into(segment.layout):
             if segment.scratch:
                 stride = self._room([writer.constant(ALIGNMENT), *segment.scratch])
                 writer.reserve(Fixed.SCRATCH, writer.result(Opcode.MULTIPLY, stride, Fixed.THREADS))
                 writer.emit(Opcode.MAXIMUM, Fixed.STRIDE, Fixed.STRIDE, stride)
-            if buffers := self._buffers.get(segment):
+            for buffers in filter(None, (self._buffers.get(segment), *([x] for x in self._apart.get(segment, ())))):
                 offsets = [writer.constant(0)]
                 for buffer in buffers:
                     room = self._room([writer.constant(0), *buffer.sizes])

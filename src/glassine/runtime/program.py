@@ -122,6 +122,8 @@ class Program:
     """Read-only, and dense if they have an address."""
     homes: Mapping[str, int]
     """The arena of each storage slot that lies in one."""
+    exclusive: Mapping[str, int]
+    """The arena of each output that has one to itself, and so need not be copied."""
     borrowed: frozenset[str]
     """The inputs of loop bodies, whose addresses change from one iteration to the next."""
     arenas: tuple[int, ...]
