@@ -272,3 +272,7 @@ def test_a_narrow_model_is_computed_in_float32(dtype):
 
 def test_an_explicit_cast_still_rounds():
     Native(lambda x: ops.Cast(ops.Cast(x, to=f16) * np.float16(2), to=f32), x=f32[9])(weights(9))
+
+
+def test_a_size_of_zero_in_the_file_launches_nothing():
+    check(lambda x: [x @ weights(4, 3), ops.Softmax(x), ops.Pad(x, [0, 1, 0, 1])], x=f32[0, 4])

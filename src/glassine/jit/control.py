@@ -131,6 +131,8 @@ def parallel(*extents: Dim, cost: Dim = 1000) -> Iterator[Any]:
     if active.work is not None:
         raise SchemaError("a kernel may have only one `parallel` loop")
     active.work = dims.prod(extents), cost
+    if active.work[0] == 0:
+        return  # the body may divide by an extent
     for flat in loop(*(Number(bound, i64) for bound in active.function.args[1:3])):
         indices = unravel(flat, extents)
         yield indices[0] if len(extents) == 1 else indices

@@ -148,7 +148,7 @@ class Fibres:
         return replace(self, length=(count, *self.length[1:]))
 
     def _steps(self, count: Index) -> Iterator[Any]:
-        return loop(count) if self.across or self.width == 1 else lanes(count, width=self.width)
+        return loop(count) if self.across else lanes(count, width=self.width)
 
 
 def _remoteness(x: Tensor, axis: int) -> tuple[bool, int]:

@@ -127,8 +127,8 @@ def Multinomial(
 
 @Multinomial.reference
 def _(logits: np.ndarray, *, dtype: DType | None, sample_size: int, seed: float | None) -> np.ndarray:
-    wide = logits.astype(np.float64)
-    totals = np.exp(wide - wide.max(1, keepdims=True)).cumsum(1)
+    exact = logits.astype(np.float64)
+    totals = np.exp(exact - exact.max(1, keepdims=True)).cumsum(1)
     if np.isnan(totals).any():
         raise RunError("the greatest logit of each row must be finite")
     draws = _generator(seed).random((len(logits), sample_size)) * totals[:, -1:]
