@@ -1,9 +1,10 @@
-"""The node cases that fail on both backends, by family, with the reason. A listed case that passes fails the test."""
+"""The node cases that fail, by family, with the reason. A listed case that passes fails the test."""
 
 RANDOM_STREAM = "The expected values are draws from NumPy's global random stream."
 SPELLED_OUT = "The expanded graph takes Log of a sum that has rounded to 1."
 HALF_ROUNDING = "Rounding to float16 after each node of the expanded graph ends just outside the tolerance."
 OVERHANG = "The expected averages count cells beyond the padding, where ceil_mode lets a window overhang."
+GELU_TAIL = "Native erf is good to 2e-7, which in GELU's far negative tail is more than the relative tolerance."
 
 KNOWN_FAILURES = {
     "attention": {"test_attention_4d_causal_fp16_expanded": HALF_ROUNDING},
@@ -13,6 +14,9 @@ KNOWN_FAILURES = {
         for variant in ("", "_double", "_seed")
         for form in ("", "_expanded")
     },
+    "geglu": {
+        f"test_geglu{variant}{form}": GELU_TAIL for variant in ("", "_approximate_none") for form in ("", "_expanded")
+    },
     "logsoftmax": {
         f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}": SPELLED_OUT
         for bits in (16, 32, 64)
@@ -21,5 +25,13 @@ KNOWN_FAILURES = {
     },
 }
 
-BY_CHANCE = set(KNOWN_FAILURES["bernoulli"])
-"""Ten coin tosses now and then come out as expected, so these may pass."""
+BY_CHANCE = {*KNOWN_FAILURES["bernoulli"], *KNOWN_FAILURES["geglu"]}
+"""These may pass: ten coin tosses now and then come out as expected, and the last bit of erf depends on the CPU."""
+
+
+def known_failures(family, backend):
+    """Return the cases of a family that fail on a backend. Compiled models compute float16 in float32."""
+    listed = KNOWN_FAILURES.get(family, {})
+    if backend == "reference":
+        return {name for name, reason in listed.items() if reason != GELU_TAIL}
+    return {name for name in listed if "fp16" not in name and "float16" not in name}

@@ -203,10 +203,12 @@ def softmax(b):
 def reduction(b):
     x = b.pick(NUMBERS, rank=1)
     axes = b.random.sample(range(x.rank), b.between(1, x.rank))
-    op = b.choose("Sum", "Max", "Min", "ArgMax", *(("Mean", "L2", "LogSumExp") if x.dtype == "float32" else ()))
+    op = b.choose(
+        "Sum", "Max", "Min", "ArgMax", "ArgMin", *(("Mean", "L2", "LogSumExp") if x.dtype == "float32" else ())
+    )
     if op not in ("Sum", "L2"):
         b.at_least(1, *(x.shape[axis] for axis in axes))
-    if op == "ArgMax":
+    if op.startswith("Arg"):
         require(x.dtype != "int64")
         return b.node(op, x, axis=axes[0], shape=replaced(x.shape, axes[0], 1), dtype="int64")
     return reduced(b, f"Reduce{op}", x, axes, b.between(0, 1))
@@ -274,10 +276,14 @@ def split(b):
 
 @recipe(2)
 def pad(b):
-    x, mode = b.pick(NUMBERS, rank=1), b.choose("constant", "constant", "edge", "reflect")
+    x, mode = b.pick(NUMBERS, rank=1), b.choose("constant", "constant", "edge", "reflect", "wrap")
+    require(mode != "wrap" or b.opset >= 19)
     pads = [b.choose(0, 0, 1, 2) for _ in x.shape * 2]
     for axis, size in enumerate(x.shape if mode != "constant" else ()):
         b.at_least(1 + max(pads[axis :: x.rank]) * (mode == "reflect"), size)
+    if mode == "constant" and b.chance(0.3):
+        pads[axis := b.between(0, 2 * x.rank - 1)] = -1
+        b.at_least(1, x.shape[axis % x.rank])
     grown = [sum(pads[axis :: x.rank]) for axis in range(x.rank)]
     shape = [resized(b, size, lambda n, more=more: n + more) if more else size for size, more in zip(x.shape, grown)]
     return b.node("Pad", x, b.ints(pads), b.constant(b.choose(0, 3), x.dtype), mode=mode, shape=shape)
@@ -319,10 +325,10 @@ def resize(b):
     x = b.pick(rank=4, where=lambda x: x.rank == 4)
     b.at_least(2, *x.shape[2:])
     b.at_least(1, *x.shape[:2])
-    scales = [b.choose(0.5, 1, 2, 2) for _ in range(2)]
+    scales = [b.choose(0.5, 1, 1.5, 2, 2) for _ in range(2)]
     sizes = [resized(b, size, lambda n, s=s: int(n * s)) for size, s in zip(x.shape[2:], scales)]
-    mode = b.choose("nearest", "linear")
-    places = b.choose("half_pixel", "asymmetric")
+    mode = b.choose("nearest", "linear", "cubic")
+    places = b.choose("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
     inputs = (x, b.constant([], "f"), b.constant([1, 1, *scales], "f"))
     return b.node("Resize", *inputs, mode=mode, coordinate_transformation_mode=places, shape=(*x.shape[:2], *sizes))
 
@@ -340,6 +346,61 @@ def scan_or_search(b):
     b.at_least(k, x.shape[axis])
     types = [(replaced(x.shape, axis, k), dtype) for dtype in (x.dtype, "int64")]
     return b.several(op, [x, b.ints([k])], types, axis=axis, largest=b.between(0, 1))
+
+
+@recipe(3)
+def sized_by_data(b):
+    """Cut, pad or repeat by a number from 0 to 3 that only a run knows."""
+    x, op = b.pick(ANY, rank=1), b.choose("Slice", "Pad", "Tile", "Expand", "Range", "Compress")
+    axis = b.between(0, x.rank - 1)
+    most = b.bound(x.shape[axis])
+
+    def grown(bound):
+        return replaced(x.shape, axis, b.derived(bound))
+
+    if op == "Compress":
+        return b.node(op, x, b.input([x.shape[axis]], "bool"), axis=axis, shape=grown(most))
+    count = b.node("Mod", b.input([1], "int64"), b.ints([4]))
+
+    def listed(filler, length, place):
+        before, after = (b.ints([filler] * n) for n in (place, length - place - 1))
+        return b.node("Concat", before, count, after, axis=0, shape=[length])
+
+    if op == "Slice":
+        start = b.choose(count, b.ints([0]), b.node("Neg", count))
+        return b.node(op, x, start, b.choose(count, b.ints([-1]), b.ints([2**62])), b.ints([axis]), shape=grown(most))
+    if op == "Pad":
+        require(x.dtype != "bool")
+        return b.node(op, x, listed(0, 2 * x.rank, axis + b.choose(0, x.rank)), shape=grown(most + 3))
+    if op == "Tile":
+        return b.node(op, x, listed(1, x.rank, axis), shape=grown(3 * most))
+    if op == "Expand":
+        return b.node(op, x, listed(1, x.rank + 1, 0), shape=(b.derived(3), *x.shape))
+    return b.node(op, b.ints(0), b.node("Gather", count, b.ints(0), shape=()), b.ints(1), shape=[b.derived(3)])
+
+
+@recipe(1)
+def image_norm(b):
+    x = image(b)
+    b.at_least(1, *x.shape)
+    inputs = (x, b.weight(x.shape[1:2]), b.weight(x.shape[1:2]))
+    if b.opset >= 21 and b.chance():
+        groups = b.choose(*(g for g in range(1, x.shape[1] + 1) if x.shape[1] % g == 0))
+        return b.node("GroupNormalization", *inputs, num_groups=groups, epsilon=1e-2)
+    return b.node("InstanceNormalization", *inputs, epsilon=1e-2)
+
+
+@recipe(1)
+def einsum(b):
+    x = b.pick(rank=2)
+    require(b.opset >= 12)
+    sizes = dict(zip("abcde", x.shape), z=b.size())
+    own = list(sizes)[:-1]
+    other = b.random.sample([*b.random.sample(own, b.between(1, 2)), "z"], 2)
+    result = [label for label in b.random.sample([*own, "z"], x.rank + 1) if label in own + other and b.chance(0.7)]
+    equation = f"{''.join(own)},{''.join(other)}->{''.join(result)}"
+    weight = b.weight([sizes[label] for label in other], scale=0.2)
+    return b.node("Einsum", x, weight, equation=equation, shape=[sizes[label] for label in result])
 
 
 @recipe(2)

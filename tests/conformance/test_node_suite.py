@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from conformance.known_failures import BY_CHANCE, KNOWN_FAILURES
+from conformance.known_failures import BY_CHANCE, KNOWN_FAILURES, known_failures
 from conformance.node_suite import FAMILIES, cases_of, check
 
 import glassine.backend
@@ -13,9 +13,9 @@ from glassine.errors import GlassineError
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_passes_but_for_its_known_failures(family, backend):
-    cases, known = cases_of(family), KNOWN_FAILURES.get(family, {})
+    cases, known = cases_of(family), known_failures(family, backend)
     assert cases
-    assert known.keys() <= {case.name for case in cases}
+    assert known <= {case.name for case in cases}
     problems = []
     for case in cases:
         try:
