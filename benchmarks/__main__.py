@@ -13,10 +13,11 @@ from pathlib import Path
 from benchmarks.chart import bar_chart
 from benchmarks.engines import LIBRARIES
 from benchmarks.suites import Settings
+from benchmarks.suites.decoding import decoding
 from benchmarks.suites.match import match
 from benchmarks.suites.optimize import OPTIMIZERS, optimize
 from benchmarks.suites.server import SERVER_WORKLOADS, server
-from benchmarks.suites.speed import backends, executors, further, speed
+from benchmarks.suites.speed import backends, executors, further, quantized, speed
 from benchmarks.suites.startup import startup
 from benchmarks.table import Table, count_column
 from benchmarks.workloads import EVERYTHING
@@ -33,13 +34,25 @@ def fetch(settings: Settings) -> list[Table]:
 
 def growth(settings: Settings) -> list[Table]:
     """How the work of the passes grows with the size of the graph."""
-    importlib.import_module("benchmarks.growth").main()
-    return []
+    return [importlib.import_module("benchmarks.growth").growth_table()]
 
 
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     suite.__name__: suite
-    for suite in (speed, further, match, startup, server, executors, backends, optimize, growth, fetch)
+    for suite in (
+        speed,
+        further,
+        quantized,
+        decoding,
+        match,
+        startup,
+        server,
+        executors,
+        backends,
+        optimize,
+        growth,
+        fetch,
+    )
 }
 
 

@@ -21,6 +21,11 @@ def random_graph(seed, steps=25, effect=None):
     return graph
 
 
+def may_fail(node):
+    """Say whether `node` cannot run at some sizes, so that nothing should wait for it."""
+    return any(before.guards for before in ir.sort([node]))
+
+
 class _Grower:
     def __init__(self, rng, graph, pool, depth, effect):
         self.rng, self.graph, self.pool, self.depth, self.effect = rng, graph, pool, depth, effect
@@ -35,8 +40,7 @@ class _Grower:
                     value = rng.choice(kinds)(self.pick())
                     if value.has_shape and 1 <= value.rank <= 4 and not value.producer.guards:
                         self.pool.append(value)
-        nodes = [node for node in self.graph if node.op not in (ir.Input, ir.Constant) and not node.guards]
-        nodes = [node for node in nodes if not any(n.guards for n in ir.sort([node]))]
+        nodes = [node for node in self.graph if node.op not in (ir.Input, ir.Constant) and not may_fail(node)]
         for _ in range(rng.randrange(steps // 3 + 1) if len(nodes) > 1 else 0):
             first, second = sorted(rng.sample(range(len(nodes)), 2))
             nodes[second].add_control_predecessor(nodes[first])

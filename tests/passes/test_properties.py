@@ -1,5 +1,7 @@
+import itertools
+
 import pytest
-from random_graphs import random_graph
+from random_graphs import may_fail, random_graph
 from support import assert_same_outputs, assert_same_results, random_feed
 
 from glassine import ir, onnxio, passes
@@ -44,15 +46,20 @@ def test_the_passes_keep_results_and_origins_and_leave_nothing_to_do(seed):
     assert len(ir.order(optimized(after)[0])) == len(ir.order(after))
 
 
-@pytest.mark.parametrize("seed", SEEDS[:20])
+@pytest.mark.parametrize("seed", [*SEEDS[:20], 144])
 def test_side_effects_all_happen_and_keep_their_order(seed):
     log, tags = [], iter(range(1000))
     Log = ir.Op("Log", ir.Schema(side_effects=True, infer=lambda x, tag: x))
     Log.kernel(lambda x, tag: log.append(tag) or x)
     before = random_graph(seed, effect=lambda x: Log(x, tag=next(tags)))
-    effects = [node for node in before if node.op is Log]
-    for first, second in zip(effects, effects[1:]):  # noqa: RUF007
+    # The order passes through an ordinary node where there is one, which the passes may well remove.
+    chain = []
+    for node in before:
+        if node.op is Log or (chain and chain[-1].op is Log and node.inputs and not may_fail(node)):
+            chain.append(node)
+    for first, second in itertools.pairwise(chain):
         second.add_control_predecessor(first)
+    effects = [node for node in chain if node.op is Log]
     outer = [node.attributes["tag"] for node in effects]
 
     def run(graph):

@@ -127,7 +127,7 @@ def test_endless_growth_stops_at_the_limit_on_visits():
 def test_a_cycle_without_a_back_edge_is_an_error_that_names_its_nodes():
     graph, nodes = loop(Plain)
     record, seen = recorder(nodes)
-    with pytest.raises(GraphError, match='"merge".*"next"'):
+    with pytest.raises(GraphError, match=r'"merge".*"next"'):
         drive(graph, [record])
     assert seen == ["x"]
 
@@ -177,7 +177,7 @@ def test_the_verify_switch_names_the_pass_that_broke_the_graph():
         nodes["x"].add_control_predecessor(nodes["view"])
 
     graph, nodes = small()
-    with pytest.raises(PassError, match='"tie_a_knot".*cycle'):
+    with pytest.raises(PassError, match=r'"tie_a_knot".*cycle'):
         drive(graph, [tie_a_knot], verify=True)
 
 

@@ -221,7 +221,7 @@ def test_rule_sets_join_and_shrink():
 def test_optimize_refuses_what_it_does_not_understand():
     with pytest.raises(OptionError, match=r"glassine\.load"):
         passes.optimize("model.onnx")
-    with pytest.raises(OptionError, match='"verfy".*"verify"'):
+    with pytest.raises(OptionError, match=r'"verfy".*"verify"'):
         passes.optimize(traced(lambda x, z: x), verfy=True)
     with pytest.raises(OptionError, match="not a pass"):
         passes.optimize(traced(lambda x, z: x), [Relu])

@@ -1,4 +1,4 @@
-"""Recognise LayerNormalization and RMSNormalization: first the division by the deviation, then the gain and the bias."""
+"""Recognise LayerNormalization and RMSNormalization: first the division by the deviation, then gain and bias."""
 
 from __future__ import annotations
 
@@ -51,8 +51,10 @@ def _normalize(result: Value, d: Value, variance: Value, epsilon: float) -> Valu
     if square is None or not same_shape(d, result) or not _is_square(square.producer, d):
         return None
     axis = _first_of_last_axes(variance.producer)
-    if axis is None or not all(isinstance(size, int) for size in d.shape[axis:]):
-        return "the mean is not over the last axes, or their sizes vary"
+    if axis is None:
+        return f"{variance.producer} is not over the last axes, or does not keep them"
+    if not all(isinstance(size, int) for size in d.shape[axis:]):
+        return f"the axes that {variance.producer} reduces vary in size"
     if d.dtype not in (f32, f16, bf16) or not epsilon >= 0:
         return "the fused operator computes in f32, with an epsilon that is not negative"
     if not square.has_one_use:

@@ -89,7 +89,7 @@ def _commit(root: Node, replacements: Sequence[Value | None], visit: Visit) -> N
     survives = any(value.is_used for value in root.outputs)
     erased, awaited, bereft = _erase_dead([] if survives else [root], built)
     if awaited:
-        carriers = [heir for heir in heirs if _can_wait(heir, built)]
+        carriers = [heir for heir in heirs if heir.graph is not None and _can_wait(heir, built)]
         others = [user for users, (_, new) in zip(readers, pairs) if new.producer not in carriers for user in users]
         for node in (*carriers, *others, *(awaiting if len(carriers) < len(heirs) else ())):
             wait_for(node, (other for other in awaited if other.graph is not None))
