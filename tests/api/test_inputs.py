@@ -59,7 +59,6 @@ def unaligned(x):
     ],
 )
 def test_any_faithful_form_of_an_array_works(model, disguise):
-    assert_dense(model)  # so that the quick check has a feed to compare with
     np.testing.assert_array_equal(model.run({"x": disguise(rows())})["y"], np.maximum(rows() @ weights(), 0))
 
 

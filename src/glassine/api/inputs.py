@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,40 @@ class Port:
 
     def __str__(self) -> str:
         return f'"{self.name}", {self.type or "of any type"}'
+
+
+Form: TypeAlias = tuple[str, np.dtype[Any], int, tuple[tuple[int, int], ...]]
+"""An input's name, dtype and rank, and each axis whose size is fixed, with that size."""
+
+
+def forms_of(ports: Sequence[Port]) -> list[Form] | None:
+    """Return what `as_they_are` checks, if all of `ports` are numeric tensors of known rank."""
+    forms: list[Form] = []
+    for port in ports:
+        if not isinstance(port.type, TensorType) or port.type.known_shape is None or port.type.dtype is string:
+            return None
+        fixed = tuple((axis, size) for axis, size in enumerate(port.type.shape) if isinstance(size, int))
+        forms.append((port.name, port.type.dtype.numpy, port.type.rank, fixed))
+    return forms
+
+
+def as_they_are(feed: Any, forms: list[Form] | None) -> list[Any] | None:
+    """Return the inputs in order if they need no change. This is the usual case, and takes under a microsecond."""
+    if forms is None or type(feed) is not dict or len(feed) != len(forms):
+        return None
+    inputs = []
+    for name, dtype, rank, fixed in forms:
+        value = feed.get(name)
+        if type(value) is not np.ndarray or value.dtype != dtype or value.ndim != rank:
+            return None
+        flags, shape = value.flags, value.shape
+        if not (flags.c_contiguous and flags.aligned):
+            return None
+        for axis, size in fixed:
+            if shape[axis] != size:
+                return None
+        inputs.append(value)
+    return inputs
 
 
 def check_names(feed: Any, ports: Sequence[Port]) -> None:

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from glassine.api.inputs import Port, check_names, conform
+from glassine.api.inputs import Port, as_they_are, check_names, conform, forms_of
 from glassine.api.options import Options
 from glassine.api.pickling import Parcel
 from glassine.api.recipe import Compiled, Recipe
 from glassine.api.steps import ModelOperator, Relay
-from glassine.dtypes import TensorType, string
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import LostBet
 from glassine.runtime.observers import Observable, Observer, checked
@@ -48,8 +45,7 @@ class Model(Observable):
         self._names = [port.name for port in compiled.outputs]
         self._operators: list[ModelOperator] | None = None
         self._watched: dict[ModelOperator, None] = {}
-        self._accepted: list[tuple[str, Any, Any]] | None = None
-        """The name, dtype and shape of each input of the last feed: one that is like it needs no second look."""
+        self._forms = forms_of(required)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -95,7 +91,7 @@ class Model(Observable):
         observers = self._observers if observers is None else (*self._observers, *map(checked, observers))
         if observers or self._watched:
             observers = (*observers, Relay(self.plan, self._watched))
-        inputs = self._as_before(feed) or self._check(feed)
+        inputs = as_they_are(feed, self._forms) or self._check(feed)
         if inputs is not None:
             try:
                 return dict(zip(self._names, self._usual.call(inputs, timeout, observers)))
@@ -106,31 +102,12 @@ class Model(Observable):
         inputs = [conform(feed.get(port.name, port.default), port.type, port.name) for port in self.inputs]
         return dict(zip(self._names, self._general.call(inputs, timeout, observers)))
 
-    def _as_before(self, feed: Any) -> list[Any] | None:
-        accepted = self._accepted
-        if accepted is None or type(feed) is not dict or len(feed) != len(accepted):
-            return None
-        inputs = []
-        for name, dtype, shape in accepted:
-            value = feed.get(name)
-            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                return None
-            flags = value.flags
-            if not (flags.c_contiguous and flags.aligned):
-                return None
-            inputs.append(value)
-        return inputs
-
     def _check(self, feed: Any) -> list[Any] | None:
         """Return the inputs of the usual plan, or `None` if the feed overrides a default."""
         check_names(feed, self.inputs)
         if any(port.default is not None and port.name in feed for port in self.inputs):
             return None
-        ports = self._usual.ports
-        inputs = [conform(feed.get(port.name), port.type, port.name) for port in ports]
-        if all(isinstance(port.type, TensorType) and port.type.dtype is not string for port in ports):
-            self._accepted = [(port.name, value.dtype, value.shape) for port, value in zip(ports, inputs)]
-        return inputs
+        return [conform(feed.get(port.name), port.type, port.name) for port in self._usual.ports]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (Parcel.of(self._recipe, self._compiled),)

@@ -232,7 +232,7 @@ class Executor(Observable):
         if inputs is not None:
             for index, name, register in self._ports:
                 value = objects[name] = inputs[index]
-                if type(value) is not np.ndarray or value.shape != shapes[index]:
+                if type(value) is not np.ndarray or (value.shape != shapes[index] and not self._resize(index, value)):
                     shapes[index] = None
                     machine.store(self.program.inputs[index], value, "the inputs")
                     shapes[index] = getattr(value, "shape", None)
@@ -250,6 +250,16 @@ class Executor(Observable):
             machine.release()
             machine.drop(self.program.transient)
             raise
+
+    def _resize(self, index: int, value: np.ndarray) -> bool:
+        """Tell native code the new sizes of an input, if `store` has accepted one of that rank before."""
+        sizes, r = self.program.inputs[index].sizes, self._machine.registers
+        if sizes is None or self._shapes[index] is None or len(sizes) != value.ndim:
+            return False
+        for register, size in zip(sizes, value.shape):
+            r[register] = size
+        self._shapes[index] = value.shape
+        return True
 
     def _collect(self) -> list[Any]:
         """Give large outputs away and copy the rest. If all lie in arenas, the views serve until the epoch ends."""

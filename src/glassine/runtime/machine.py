@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from glassine import dims
-from glassine.dims import Dim, Symbol
+from glassine.dims import Dim
 from glassine.dtypes import TensorType
 from glassine.errors import RunError, ShapeError
 from glassine.jit import Tensor
@@ -139,22 +139,21 @@ class Machine:
             return view
         program, r = self.program, self.registers
         slot = program.slots.get(name)
-        tensor = slot and slot.view
-        storage = tensor.base if tensor else name
-        if tensor is None and storage not in program.homes and storage not in program.borrowed:
-            return program.constants[name] if name in program.constants else self.objects.get(name)
-        tensor = tensor or self._dense(name)
+        storage = slot.view.base if slot and slot.view else name
         if storage in program.homes:
             start = r[program.homes[storage]]
             view = self._views[name] = self._view(
-                tensor, self.arenas.blocks[start], r[program.addresses[storage]] - start
+                name, self.arenas.blocks[start], r[program.addresses[storage]] - start
             )
             return view
         if storage in program.borrowed:  # nothing that Python holds keeps this memory alive, so it gets a copy
-            whole = self._dense(storage)
+            whole = program.slots[storage].type
+            assert isinstance(whole, TensorType)
             size = self.evaluate(whole.size) * whole.dtype.itemsize
-            return self._view(tensor, ctypes.string_at(r[program.addresses[storage]], size), 0)
-        return self._view(tensor, self.read(storage).reshape(-1).view(np.uint8), 0)
+            return self._view(name, ctypes.string_at(r[program.addresses[storage]], size), 0)
+        if storage != name:
+            return self._view(name, self.read(storage).reshape(-1).view(np.uint8), 0)
+        return program.constants[name] if name in program.constants else self.objects.get(name)
 
     def is_in_arena(self, name: str) -> bool:
         """Say whether a slot's bytes may be reused by a later step."""
@@ -170,27 +169,25 @@ class Machine:
             for atom in product:
                 if isinstance(atom, dims.Apply):
                     term *= dims.OPERATIONS[atom.operation](*map(self.evaluate, atom.arguments))  # type: ignore[assignment]
-                elif atom in self.program.symbols:
-                    assert isinstance(atom, Symbol)
-                    term *= self.registers[self.program.symbols[atom]]
+                elif (register := self.program.symbols.get(atom)) is not None:  # type: ignore[call-overload]
+                    term *= self.registers[register]
                 else:
                     raise RunError(f'the size "{atom}" is given by no input and no step')
             total += term
         return total
 
-    def _dense(self, name: str) -> Tensor:
-        declared = self.program.slots[name].type
-        assert isinstance(declared, TensorType)
-        return Tensor.dense(name, declared.dtype, tuple(map(self.evaluate, declared.shape)))
-
-    def _view(self, tensor: Tensor, memory: Any, start: int) -> np.ndarray:
-        shape, itemsize = [self.evaluate(size) for size in tensor.shape], tensor.dtype.itemsize
+    def _view(self, name: str, memory: Any, start: int) -> np.ndarray:
+        """Return a slot as an array, given that its storage begins at `start` in `memory`."""
+        slot = self.program.slots[name]
+        tensor = slot.view or slot.type
+        assert isinstance(tensor, Tensor | TensorType)
+        shape, dtype = list(map(self.evaluate, tensor.shape)), tensor.dtype.numpy
         if 0 in shape:
-            view = np.empty(shape, tensor.dtype.numpy)
+            view = np.empty(shape, dtype)
+        elif slot.view is None:
+            view = np.ndarray(shape, dtype, memory, start)
         else:
-            strides = [self.evaluate(stride) * itemsize for stride in tensor.strides]
-            view = np.ndarray(
-                shape, tensor.dtype.numpy, memory, start + self.evaluate(tensor.offset) * itemsize, strides
-            )
-        view.flags.writeable = False
+            strides = [self.evaluate(stride) * dtype.itemsize for stride in slot.view.strides]
+            view = np.ndarray(shape, dtype, memory, start + self.evaluate(slot.view.offset) * dtype.itemsize, strides)
+        view.setflags(write=False)
         return view
