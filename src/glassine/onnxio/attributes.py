@@ -29,6 +29,15 @@ _FIELDS = {
     SPARSES: "sparse_tensors", TYPES: "type_protos",
 }  # fmt: skip
 _LISTS = {FLOAT: FLOATS, INT: INTS, STRING: STRINGS, TENSOR: TENSORS, GRAPH: GRAPHS, SPARSE: SPARSES, TYPE: TYPES}
+_ANNOTATIONS = {
+    "int": INT, "Axes": INTS, "Ints": INTS, "Sequence[int]": INTS, "tuple[int, ...]": INTS,
+    "float": FLOAT, "Floats": FLOATS, "Sequence[float]": FLOATS, "tuple[float, ...]": FLOATS,
+    "str": STRING, "Strings": STRINGS, "Sequence[str]": STRINGS, "tuple[str, ...]": STRINGS,
+}  # fmt: skip
+_PYTHON_TYPES: dict[int, tuple[Any, str]] = {
+    INT: (int, "an integer"), FLOAT: (int | float, "a number"), STRING: (str, "a string"),
+    INTS: (int, "a list of integers"), FLOATS: (int | float, "a list of numbers"), STRINGS: (str, "a list of strings"),
+}  # fmt: skip
 
 
 class _Empty(tuple[()]):
@@ -124,13 +133,21 @@ def has_default(op: Op, name: str, value: Any) -> bool:
 
 @functools.lru_cache(4096)
 def kind_of(op: Op, name: str) -> int:
-    """Return `FLOAT` or `FLOATS` if `op` declares so, since a whole number given for those looks like an integer."""
-    if op.schema is None:
-        return 0
-    declared = str(getattr(op.schema.infer, "__annotations__", {}).get(name, ""))
-    if "[float" in declared or declared.startswith("Floats"):
-        return FLOATS
-    return FLOAT if declared.startswith("float") or isinstance(op.schema.defaults.get(name), float) else 0
+    """Return the kind of numbers or text that `op` declares for an attribute, or 0 if it declares none."""
+    signatures = (op.schema and op.schema.infer, op.decompose)  # a composite operator is declared by its body
+    annotations = (getattr(function, "__annotations__", {}).get(name) for function in signatures)
+    declared = next(filter(None, annotations), None) or type(op.schema and op.schema.defaults.get(name))
+    return _ANNOTATIONS.get(str(declared.__name__ if type(declared) is type else declared).removesuffix(" | None"), 0)
+
+
+def check_kinds(op: Op, attributes: dict[str, Any]) -> None:
+    """Refuse an attribute of another kind than `op` declares, which a type rule may let through to a kernel."""
+    for name, held in attributes.items():
+        if (kind := kind_of(op, name)) and held is not None:
+            allowed, description = _PYTHON_TYPES[kind]
+            is_list = isinstance(held, tuple)
+            if is_list == (kind in _LISTS) or not all(isinstance(x, allowed) for x in (held if is_list else (held,))):
+                raise ModelError(f'its attribute "{name}" must be {description}')
 
 
 def write_attribute(name: str, value: Any, kind: int = 0) -> AttributeProto:

@@ -1,13 +1,41 @@
-"""What a written graph says about its inputs and outputs."""
+"""What a file declares about inputs and outputs: how much to believe when reading, and what to say when writing."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from glassine.dims import Dim
 from glassine.dtypes import TensorType, Type
-from glassine.errors import GraphError
+from glassine.errors import GraphError, ModelError
 from glassine.ir import Graph
 from glassine.onnxio.attributes import number_or_name, number_or_nothing, read_type, write_type
 from glassine.onnxio.proto import Dimension, TypeProto, ValueInfoProto
+
+
+def input_type(info: ValueInfoProto, default: np.ndarray | None) -> Type | None:
+    """Return the type of an input of the main graph. A `default` that does not fit the declaration overrules it."""
+    declared = read_type(info.type, info.name)
+    if default is None:
+        if declared is None and not (info.type and info.type.has("opaque_type")):
+            raise ModelError(f'its input "{info.name}" has no type')
+        return declared
+    actual = TensorType.of(default).with_shape(default.shape)
+    if not isinstance(declared, TensorType) or declared.dtype is not actual.dtype or declared.known_shape is None:
+        return actual
+    fits = declared.rank == default.ndim and all(
+        a == b for a, b in zip(declared.shape, default.shape) if isinstance(a, int)
+    )
+    return declared if fits else actual
+
+
+def rank_only(info: ValueInfoProto) -> Type | None:
+    """Return the declared type without its sizes, which are often stale."""
+    tensor = info.type and info.type.tensor_type
+    if tensor and tensor.shape:
+        unsized = type(tensor.shape)(dim=[type(dim)() for dim in tensor.shape.dim])
+        tensor = type(tensor)(elem_type=tensor.elem_type, shape=unsized)
+        return read_type(type(info.type)(tensor_type=tensor), info.name)  # type: ignore[misc, arg-type]
+    return read_type(info.type, info.name)
 
 
 def declare(name: str, given: Type | None, with_shape: bool = True) -> ValueInfoProto:
@@ -55,8 +83,13 @@ def _merge(inferred: TypeProto | None, declared: TypeProto | None, keeps_names: 
     inferred.denotation = declared.denotation or None  # type: ignore[assignment]
     if keeps_names and len(ours.shape.dim) == len(theirs.shape.dim):
         pairs = zip(ours.shape.dim, theirs.shape.dim)
-        ours.shape.dim = [old if old.dim_param or old.dim_value == new.dim_value > 0 else new for new, old in pairs]
+        ours.shape.dim = [new if _refutes(new, old) else old for new, old in pairs]
     return inferred
+
+
+def _refutes(inferred: Dimension, declared: Dimension) -> bool:
+    is_known = inferred.has("dim_value") or inferred.has("dim_param")
+    return is_known and declared.has("dim_value") and vars(inferred).get("dim_value") != declared.dim_value
 
 
 def _retyped(old: ValueInfoProto | None, name: str, written: TypeProto | None) -> ValueInfoProto:

@@ -139,6 +139,18 @@ def _no_dilations(call: Call) -> None:
         call.drop("dilations")
 
 
+@before(22, "AveragePool", "LpPool", "MaxPool")
+def _idle_ceil_mode(call: Call) -> None:
+    """The checker counted a last window that starts in the padding. If rounding up adds no other, round down."""
+    x, y, kernel = call.inputs[0], call.node.output, call.get("kernel_shape")
+    if call.get("ceil_mode") and call.get("auto_pad") == "NOTSET" and x.has_shape and y.has_shape:
+        strides, dilations = (call.get(name) or (1,) * len(kernel) for name in ("strides", "dilations"))
+        pads = np.reshape(call.get("pads") or (0, 0) * len(kernel), (2, -1)).sum(0).tolist()
+        room = [size + pad - step * (k - 1) - 1 for size, pad, step, k in zip(x.shape[2:], pads, dilations, kernel)]
+        if all(isinstance(n, int) and n // stride + 1 == size for n, stride, size in zip(room, strides, y.shape[2:])):
+            call.drop("ceil_mode")
+
+
 @before(24, "Cast", "CastLike")
 def _no_eight_bit_floats(call: Call) -> None:
     """These attributes came with the only types that they affect."""
@@ -150,6 +162,8 @@ def _clip_limits(call: Call) -> None:
     for index, name in enumerate(("min", "max"), 1):
         if (limit := call.take(index, name)) is not None:
             call.attributes[name] = _float_attribute(limit, name)
+    if call.attributes.get("min", -np.inf) > call.attributes.get("max", np.inf):
+        raise Inexpressible("its limits must be in order there")
 
 
 def _float_attribute(array: np.ndarray, what: str) -> float:
@@ -169,9 +183,16 @@ def _dft_axis(call: Call) -> None:
 def _dropout_never_trains(call: Call) -> None:
     if (training := call.take(2, "training_mode")) is not None and training.any():
         raise Inexpressible("training needs opset 12")
-    if len(call.node.outputs) > 1:
-        _require(call, 10, "a boolean mask")
+    if any(mask.is_used for mask in call.node.outputs[1:]):
+        raise Inexpressible("its mask is undefined before opset 12")
+    call.node.outputs = call.node.outputs[:1]
     call.inputs, call.attributes = call.inputs[:1], {}
+
+
+@before(29, "Gemm")
+def _only_matrices(call: Call) -> None:
+    if any(value.has_shape and value.rank != 2 for value in call.inputs[:2]):
+        raise Inexpressible("operands that are not matrices need opset 29")
 
 
 @before(11, "Gemm")
@@ -200,6 +221,17 @@ def _no_broadcast(call: Call) -> None:
     ranks = {value.rank for value in call.inputs if value.has_shape}
     if len(ranks) > 1 or len({value.shape for value in call.inputs if value.has_shape and value.tensor.is_static}) > 1:
         raise Inexpressible("broadcasting needs opset 8")
+
+
+@before(_EVERY_OPSET, "MeanVarianceNormalization")
+def _state_the_axes(call: Call) -> None:
+    call.attributes["axes"] = call.get("axes")  # ONNX's checker expands the body, and does not fill in this default
+
+
+@before(28, "Mod")
+def _floats_only_truncate(call: Call) -> None:
+    if not call.get("fmod") and isinstance(x := call.inputs[0].type, TensorType) and x.dtype.is_float:
+        raise Inexpressible("the floored remainder of floats needs opset 28")
 
 
 @before(18, "Pad")

@@ -16,6 +16,7 @@ from glassine.errors import GlassineError, GraphError, UnsupportedError
 from glassine.ir import Constant, Graph, Input, Node, Op, Value, building, clone, order
 from glassine.ir.foreign import FrameworkOp
 from glassine.ir.op import INTERNAL
+from glassine.onnxio import calls
 from glassine.onnxio.attributes import has_default
 from glassine.onnxio.downgrade import Call, Inexpressible, downgrade
 from glassine.onnxio.history import FIRST_OPSET
@@ -39,6 +40,8 @@ class _Expresser:
         self.replaced: dict[Value, Value] = {}
 
     def graph(self, graph: Graph) -> None:
+        if self.version == self.imported.get(""):  # the opset that the functions are written in
+            calls.restore(graph)
         for node in order(graph):
             if node.op.has("back_edge"):
                 raise GraphError(f"{node} closes a cycle, and a graph with back edges cannot be saved; use Loop")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import warnings
 from typing import Any
@@ -41,6 +42,8 @@ _TEXT_FORMS = {
 
 def convert_or_explain(data: Any, failure: Malformed) -> bytes:
     """Return the binary form of `data`, which did not parse as binary ONNX, or raise an error that says what it is."""
+    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell redirects text
+        data = data[:].decode("utf-16", "replace").encode()
     head = data[:4096]
     for pattern, explanation in _STRANGERS.items():
         if re.match(pattern, head, re.DOTALL):
@@ -50,7 +53,7 @@ def convert_or_explain(data: Any, failure: Malformed) -> bytes:
             return _convert(data[:], form)
     if re.match(rb'\s*[{\[]\s*"', head):
         raise ModelError("it is JSON, perhaps a model's configuration; pass the .onnx file") from None
-    if not re.match(rb"\x08[\x01-\x3f]", head):  # every exporter writes the IR version first
+    if not re.match(rb"\x08([\x01-\x3f]|\Z)", head):  # every exporter writes the IR version first
         raise ModelError(f"it is not an ONNX model: it starts with {head[:16]!r}, and {failure}") from None
     state = "truncated" if isinstance(failure, Truncated) else "damaged or truncated"
     raise ModelError(f"it is {state}: {failure}; download or export it again") from None

@@ -212,6 +212,11 @@ def to_dict(entries: Sequence[Entry]) -> dict[str, str]:
     return {entry.key: entry.value for entry in entries}
 
 
+def metadata_of(node: NodeProto) -> dict[str, str]:
+    """Return the metadata of `node`, with its documentation."""
+    return to_dict(node.metadata_props) | ({DOC_STRING: node.doc_string} if node.doc_string else {})
+
+
 def to_entries(metadata: dict[str, str]) -> list[Entry]:
     """Return a dict as metadata."""
     return [Entry(key=str(key), value=str(value)) for key, value in metadata.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from glassine.dtypes import DType, TensorType, Type
+from glassine.dtypes import DType
 from glassine.errors import GlassineError, GraphError, ModelError, UnsupportedError, did_you_mean
 from glassine.ir.foreign import FrameworkOp, wrap_attributes
 from glassine.ir.graph import Constant, Graph, Node, Origin, Value
 from glassine.ir.infer import infer
 from glassine.ir.op import INTERNAL, Op, find, lookup
 from glassine.ir.order import sort
-from glassine.onnxio import functions, wire
-from glassine.onnxio.attributes import ELEMENT_TYPES, read_attribute, read_type
+from glassine.onnxio import calls, functions, wire
+from glassine.onnxio.attributes import ELEMENT_TYPES, check_kinds, read_attribute
+from glassine.onnxio.declarations import input_type, rank_only
 from glassine.onnxio.proto import (
     CONTROL_EDGES,
-    DOC_STRING,
     NEWEST,
     AttributeProto,
     FunctionProto,
@@ -32,6 +33,7 @@ from glassine.onnxio.proto import (
     SparseTensorProto,
     ValueInfoProto,
     domain_of,
+    metadata_of,
     to_dict,
     versions_of,
 )
@@ -157,7 +159,7 @@ class _Reader:
             if info.name in weights and (self.model.ir_version < 4 or not is_main):
                 continue  # these versions had to list every initializer as an input
             default = weights.pop(info.name, None)
-            declared = _input_type(info, default) if is_main else _rank_only(info)
+            declared = input_type(info, default) if is_main else rank_only(info)
             scope.define(info.name, graph.add_input(info.name, declared, default))
         for name, array in weights.items():
             scope.define(name, graph.add_constant(array))
@@ -206,9 +208,7 @@ class _Reader:
             return None
         if scope.caller is None:
             node.name = origin.name
-            node.metadata = to_dict(source.metadata_props) | (
-                {DOC_STRING: source.doc_string} if source.doc_string else {}
-            )
+            node.metadata = metadata_of(source)
         return node
 
     def call(self, source: NodeProto, origin: Origin, scope: _Scope) -> Sequence[Value | None]:
@@ -224,8 +224,10 @@ class _Reader:
         op = None if domain == INTERNAL or source.overload else find(op_type, domain)
         is_known = op is not None or (domain == "" and op_type in ("Upsample", "Scatter"))
         body = None if is_known else self.functions.get(functions.key_of(source))
-        version = _version(domain, origin, scope) if body is None else 0
-        if not is_known and body is None and domain in NEWEST:
+        if body is not None:
+            return self.call_local(source, body, inputs, given, origin, scope)
+        version = _version(domain, origin, scope)
+        if not is_known and domain in NEWEST:
             renamed = [AttributeProto(**vars(attribute) | {"name": name}) for name, (attribute, _) in given.items()]
             body = functions.standard_body(source, renamed, version, [value and value.type for value in inputs])
         if body is not None:
@@ -244,7 +246,7 @@ class _Reader:
         if not is_known:
             node = Node(FrameworkOp, inputs, wrap_attributes(op_type, domain, attributes), outputs=count)
             for name, value in zip(source.output, node.outputs):
-                value.type = _rank_only(scope.declared[name]) if name in scope.declared else None
+                value.type = rank_only(scope.declared[name]) if name in scope.declared else None
             return self.place(node, origin, scope).outputs
         call = Call(op_type, inputs, attributes, count, partial(self.emit, origin, scope))
         try:
@@ -252,6 +254,8 @@ class _Reader:
                 _adapt_attributes(call)
             if (results := upgrade(call, domain, version)) is not None:
                 return results
+            if op is not None and (domain in NEWEST or domain == "com.microsoft"):
+                check_kinds(op, call.attributes)
         except (GlassineError, *_MISUSE) as error:
             raise _blame(origin, error) from error
         return self.build(lookup(call.op_type, domain), call.inputs, call.attributes, count, origin, scope).outputs
@@ -275,6 +279,17 @@ class _Reader:
             taken = [inner.captured.get(value) or inner.graph.add_input(value.name, value.type) for value in captured]
             inner.graph.inputs, inner.graph.captures = own + taken, len(taken)
         return captured
+
+    def call_local(
+        self, source: NodeProto, body: FunctionProto, inputs: list[Any], given: Any, origin: Origin, scope: _Scope
+    ) -> list[Value | None]:
+        graph, count = scope.graph, len(scope.graph)
+        results = self.inline(body, inputs, given, origin, scope)
+        if scope.caller is None:
+            added = list(itertools.islice(reversed(graph.nodes), len(graph) - count))
+            if call := calls.record(source, inputs, added, results):
+                graph.info.setdefault("calls", []).append(call)
+        return results
 
     def inline(
         self, body: FunctionProto, inputs: list[Value | None], given: dict[str, Any], origin: Origin, scope: _Scope
@@ -370,31 +385,6 @@ def _adapt_attributes(call: Call) -> None:
             call.attributes[name] = DType.of(code)
     if call.op_type == "Split" and (parts := call.attributes.pop("num_outputs", call.outputs)) != call.outputs:
         raise ModelError(f"its num_outputs is {parts}, but it has {call.outputs} outputs")
-
-
-def _input_type(info: ValueInfoProto, default: np.ndarray | None) -> Type | None:
-    declared = read_type(info.type, info.name)
-    if default is None:
-        if declared is None and not (info.type and info.type.has("opaque_type")):
-            raise ModelError(f'its input "{info.name}" has no type')
-        return declared
-    actual = TensorType.of(default).with_shape(default.shape)
-    if not isinstance(declared, TensorType) or declared.dtype is not actual.dtype or declared.known_shape is None:
-        return actual
-    fits = declared.rank == default.ndim and all(
-        a == b for a, b in zip(declared.shape, default.shape) if isinstance(a, int)
-    )
-    return declared if fits else actual
-
-
-def _rank_only(info: ValueInfoProto) -> Type | None:
-    """Return the declared type without its sizes, which are often stale."""
-    tensor = info.type and info.type.tensor_type
-    if tensor and tensor.shape:
-        unsized = type(tensor.shape)(dim=[type(dim)() for dim in tensor.shape.dim])
-        tensor = type(tensor)(elem_type=tensor.elem_type, shape=unsized)
-        return read_type(type(info.type)(tensor_type=tensor), info.name)  # type: ignore[misc, arg-type]
-    return read_type(info.type, info.name)
 
 
 def _restore_control_edges(text: str, named: dict[str, Node | None], scope: _Scope) -> None:

@@ -94,6 +94,14 @@ def _or_equal(node: Node, a: Any, b: Any) -> Any:
     return ops.Or(strict(a, b), ops.Equal(a, b)) if a.dtype.is_float else ops.Not(opposite(a, b))  # NaN is neither
 
 
+@spells(ops.Mod)
+def _floored_remainder(node: Node, a: Any, b: Any) -> Any:
+    if node.attributes["fmod"] or not a.dtype.is_float:
+        return None
+    rest = ops.Mod(a, b, fmod=1)
+    return ops.Where(ops.Less(ops.Sign(rest) * ops.Sign(b), 0.0), rest + b, rest)
+
+
 @spells(ops.Relu)
 def _relu(node: Node, x: Any) -> Any:
     return ops.Max(x, like(x, 0))
