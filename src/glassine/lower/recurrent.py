@@ -14,7 +14,7 @@ from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
 from glassine.kernels.recurrent import ACTIVATIONS, Cell, recur
 from glassine.lower.builder import Builder
-from glassine.lower.products import multiply, packed_at_run_time
+from glassine.lower.products import Packed, multiply
 from glassine.lower.table import lowering, not_f32
 from glassine.ops.nn.recurrent import cell_activations
 
@@ -33,7 +33,10 @@ def _panels(weights: Value, shape: Any, builder: Builder) -> Tensor:
     if weights.constant is not None:
         return builder.prepared(weights, ("recurrent", shape), lambda w: tiles.pack(w.reshape(shape).mT))
     w: Any = builder.ordered(weights).reshaped(*shape)
-    return packed_at_run_time(w.transposed(*range(w.rank - 2), w.rank - 1, w.rank - 2), builder)
+    *batch, columns, depth = shape
+    panels = builder.temporary(f32, *batch, tiles.count(columns, tiles.width()), depth, tiles.width())
+    builder.launch(tiles.pack_panels.launch(w.transposed(*range(w.rank - 2), w.rank - 1, w.rank - 2), panels))
+    return panels
 
 
 @lowering(ops.RNN, ops.GRU, ops.LSTM, unless=(not_f32, _unusual))
@@ -53,7 +56,7 @@ def _recurrent(node: Node, builder: Builder) -> None:
     packed = _panels(w, (ways, gates * units, inputs), builder)
     for way in range(ways):
         out = Destination(projected.transposed(2, 0, 1, 3)[way]).after("Add", of_input[way].reshaped(gates * units))
-        multiply(rows, packed[way], out, builder, "")
+        multiply(rows, Packed(packed[way]), out, builder, "")
 
     y = builder.write(node.output).transposed(*((1, 2, 0, 3) if layout else range(4)))
     final = [builder.write(value).transposed(*swap) for value in node.outputs[1:]]
