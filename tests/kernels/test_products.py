@@ -11,7 +11,10 @@ from glassine.ops import Gelu, Gemm, MatMul, Relu, Transpose
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 77, 197)]
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (3, 17), (64, 48), (130, 300), (2000, 35), (0, 4), (4, 0)])
+@pytest.mark.parametrize(
+    ("depth", "columns"),
+    [(1, 1), (3, 17), (64, 48), (130, 300), (2000, 35), (100, 1), (24, 2), (257, 3), (0, 4), (4, 0)],
+)
 def test_products_are_right_at_every_row_count(each_target, depth, columns):
     check(lambda x: x @ weights(depth, columns), ROWS, x=f32["m", depth])
 
@@ -61,7 +64,7 @@ def test_sparse_or_infinite_weights_are_not_paired(w):
 
 
 @pytest.mark.skipif(not target().has("avx512bf16"), reason="this CPU has no bf16 dot product")
-@pytest.mark.parametrize(("depth", "columns"), [(32, 1), (33, 50), (1001, 130)])
+@pytest.mark.parametrize(("depth", "columns"), [(32, 5), (33, 50), (1001, 130)])
 def test_bf16_products_are_the_f32_sums_of_rounded_factors(depth, columns):
     x, w = weights(77, depth, seed=2), weights(depth, columns)
     found, detail = product(x, w, precision="bf16")

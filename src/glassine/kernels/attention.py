@@ -13,8 +13,21 @@ import numpy as np
 from glassine import dims
 from glassine.dtypes import f32
 from glassine.jit import (
-    In, Lanes, Out, Tensor, accumulator, at_least, at_most, branch, kernel, loop, number, parallel, scratch,
-    select, target,
+    In,
+    Lanes,
+    Out,
+    Tensor,
+    accumulator,
+    at_least,
+    at_most,
+    branch,
+    kernel,
+    loop,
+    number,
+    parallel,
+    scratch,
+    select,
+    target,
 )  # fmt: skip
 from glassine.jit.math import exp_of_negative
 from glassine.kernels import tiles
@@ -70,9 +83,7 @@ def attention(q: In, k: In, v: In, mask: In | None, y: Out, *, scale: float, zer
 
 
 def _product(a: Tensor, b: Tensor, c: Tensor, add: int) -> None:
-    count = (a.shape[0] + tiles.ROWS - 1) // tiles.ROWS
-    for tile in loop(count):
-        row, height = tiles.split(a.shape[0], count, tile)
+    for _, row, height in tiles.cover(a.shape[0]):
         tiles.multiply(a.sliced(0, row, height), height, b, c.sliced(1, row, height), add=add)
 
 

@@ -144,15 +144,13 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None
         used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
         filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
         out = out.viewed(lambda t: t.sliced(1, group * span, filled))  # noqa: B023
-        tile_count = (count + tiles.ROWS - 1) // tiles.ROWS
-        pace = tiles.pace(tile_count, width) if most.streams else 0
+        pace = tiles.pace((count + tiles.ROWS - 1) // tiles.ROWS, width) if most.streams else 0
 
         for start in loop(1) if one_pass else loop(0, depth, most.depth):
             length = depth if one_pass else at_most(depth - start, most.depth)
             weights = b[tuple(outer)].sliced(0, group * most.panels, used).sliced(1, start, length)
             following = weights.address(0, used * length)
-            for tile in loop(tile_count):
-                row, height = tiles.split(count, tile_count, tile)
+            for tile, row, height in tiles.cover(count):
                 c = sums if one_pass else sums.sliced(0, row, tiles.ROWS)
                 is_last = True if one_pass else start + length == depth
                 with when(is_last):

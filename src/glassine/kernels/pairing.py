@@ -24,8 +24,22 @@ import numpy as np
 from glassine import dims
 from glassine.dtypes import f32, i32
 from glassine.jit import (
-    In, Lanes, Number, Out, Tensor, accumulator, kernel, lanes, loop, number, parallel, scratch, select, target,
-    variable, vector,
+    In,
+    Lanes,
+    Number,
+    Out,
+    Tensor,
+    accumulator,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    scratch,
+    select,
+    target,
+    variable,
+    vector,
 )  # fmt: skip
 from glassine.jit.direct import run
 from glassine.jit.numbers import Index
@@ -42,7 +56,7 @@ _TINY, _MOST_TINY = 2.0**-6, 0.25
 def pays(depth: int, columns: int) -> bool:
     """Say whether pairing is expected to make a product faster on this CPU."""
     saved, spent = depth * columns / 48, 0.4 * depth + columns / 8 + 60  # cycles for each row
-    return target().has_spare_adders and tiles.width(columns) > 2 * target().lanes and saved > 2 * spent
+    return target().has_spare_adders and tiles.width(columns) > target().lanes and saved > 2 * spent
 
 
 def _root(square: Number) -> tuple[Number, Number]:

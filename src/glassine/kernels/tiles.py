@@ -7,7 +7,7 @@ loop is one routine that all kernels call, so it is compiled once and a layer's 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,13 +17,26 @@ from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import f32
 from glassine.jit import (
-    In, Lanes, Number, Out, Tensor, Variable, accumulator, cases, kernel, loop, parallel, pinned, target, variable,
+    In,
+    Lanes,
+    Number,
+    Out,
+    Tensor,
+    Variable,
+    accumulator,
+    cases,
+    kernel,
+    loop,
+    parallel,
+    pinned,
+    target,
+    variable,
 )  # fmt: skip
 from glassine.jit.compiler import Code
 from glassine.jit.control import branch, when
 from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
-from glassine.jit.numbers import Index, at_most, number, select
+from glassine.jit.numbers import Index, at_least, at_most, number, select
 from glassine.jit.tensor import memory
 
 ROWS = 6
@@ -92,9 +105,7 @@ class Halves:
 Operand: TypeAlias = Tensor | Pointers | Pairs | Halves
 
 
-def multiply(
-    a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0
-) -> None:
+def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0) -> None:
     """c[panel, row, :] = a[row, :] @ b[panel], for 1 to `ROWS` rows; with `add`, on top of what is in c.
 
     `a` may have a leading axis too, with other rows for each panel. Meanwhile memory from the address `ahead` is
@@ -136,6 +147,14 @@ def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
     each, extra = count // parts, count % parts
     start, stop = (index * each + at_most(index, extra) for index in (part, part + 1))
     return start, stop - start
+
+
+def cover(rows: Index) -> Iterator[tuple[Any, Any, Any]]:
+    """Loop over the fewest tiles, of nearly equal height, that cover `rows`: each one's number, first row and height."""
+    tiles = (rows + ROWS - 1) // ROWS
+    each, extra = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
+    for tile in loop(tiles):
+        yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)
 
 
 def count(size: Dim, panel: int = 0) -> Dim:

@@ -8,7 +8,6 @@ interpolated back. It rounds a few times worse than the direct sum, and a NaN or
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,19 +15,37 @@ from typing import Any
 import numpy as np
 
 from glassine import dims
-from glassine.dims import Dim, Shape
+from glassine.dims import Dim
 from glassine.dtypes import f32, i64
-from glassine.jit import In, Lanes, Number, Out, Tensor, branch, kernel, lanes, loop, number, parallel, scratch, select
-from glassine.jit import target, when  # fmt: skip
+from glassine.jit import (  # fmt: skip
+    In,
+    Lanes,
+    Number,
+    Tensor,
+    branch,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    scratch,
+    select,
+    target,
+    when,
+)
 from glassine.jit.control import unravel
-from glassine.jit.tensor import memory
+from glassine.jit.tensor import memo, memory
 from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
 
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 """For each size of tile, the points beside zero and infinity; each is used with both signs. Chosen for accuracy."""
 
-_BLOCK_BYTES = 250_000
+# Chosen on resnet50, ocr-det and piper.
+_BLOCK_BYTES = 200_000
+_RESIDENT_BYTES = 400_000
+_GROUP_BYTES = 32_000
+_LEAST_STREAMING_TILES, _MOST_TILES = 5, 8  # of the product, each `tiles.ROWS` of Winograd's
 
 
 @dataclass(frozen=True)
@@ -129,66 +146,81 @@ def _separably(
             store(result, i, j)
 
 
+def _locate(tile: Any, images: Dim, axes: Sequence[Axis]) -> tuple[Any, list[Any]]:
+    """Return a tile's image and its first output along each axis."""
+    image, *place = unravel(tile, (images, *(axis.count for axis in axes)))
+    return image, [axis.start(index) for axis, index in zip(axes, place)]
+
+
+def _transform_tile(x: Tensor, zeros: Tensor, tile: Any, v: Tensor, axes: Sequence[Axis], between: Tensor) -> None:
+    """v[*point, channel] = the transform of one tile of x[image, *space, channel]."""
+    points, (image, starts) = v.shape[:-1], _locate(tile, x.shape[0], axes)
+    sources = scratch(i64, *points)
+    for line in loop(dims.prod(points[:-1])):
+        for last in range(axes[-1].points):
+            offsets = (*unravel(line, points[:-1]), last)
+            at = [start - axis.begin + offset * axis.gap for start, offset, axis in zip(starts, offsets, axes)]
+            inside = functools.reduce(Number.__and__, ((p >= 0) & (p < n) for p, n in zip(at, x.shape[1:])))
+            sources[offsets] = select(inside, x.address(image, *at), zeros.address())
+    for c in lanes(x.shape[-1], width=between.shape[-1]):  # type: ignore[arg-type]
+
+        def store(value: Number, *index: Any, c: Lanes = c) -> None:
+            v[(*index, c)] = value
+
+        _separably(axes, _evaluate, lambda *index, c=c: memory(sources[index], f32)[c], store, between)
+
+
+def _finish_tile(products: Any, tile: Any, y: Destination, c: Lanes, axes: Sequence[Axis], between: Tensor) -> None:
+    """Interpolate `products[*point, column]` into the channels `c` of one tile of y[image, *space, channel]."""
+    image, starts = _locate(tile, y.shape[0], axes)
+
+    def store(value: Number, *index: Any) -> None:
+        at = [start + offset * axis.gap for start, offset, axis in zip(starts, index, axes)]
+        with when(functools.reduce(Number.__and__, (p < n for p, n in zip(at, y.shape[1:])))):
+            y[(image, *at, c)] = value
+
+    _separably(axes, _interpolate, lambda *index: products[(*index, Lanes(0, c.width))], store, between)
+
+
 @kernel
-def winograd_input(x: In, zeros: In, v: Out, axes: tuple[Axis, ...]) -> None:
-    """v[tile, point, channel] = the transform of each tile of x[image, *space, channel]."""
-    points, channels, width = [axis.points for axis in axes], x.shape[-1], 2 * target().lanes
-    sources, between = scratch(i64, *points), scratch(f32, *points, width)
-    for tile in parallel(v.shape[0], cost=math.prod(points) * (channels // 2 + 8)):
-        image, *place = unravel(tile, (x.shape[0], *(axis.count for axis in axes)))
-        starts = [axis.start(index) - axis.begin for axis, index in zip(axes, place)]
-        for line in loop(math.prod(points[:-1])):
-            for last in range(points[-1]):
-                offsets = (*unravel(line, points[:-1]), last)
-                at = [start + offset * axis.gap for start, offset, axis in zip(starts, offsets, axes)]
-                inside = functools.reduce(Number.__and__, ((p >= 0) & (p < n) for p, n in zip(at, x.shape[1:])))
-                sources[offsets] = select(inside, x.address(image, *at), zeros.address())
-        out = v[tile].reshaped(*points, channels)
-        for c in lanes(channels, width=width):
+def winograd(x: In, zeros: In, u: In, y: Destination, axes: tuple[Axis, ...]) -> None:
+    """Convolve x[image, *space, channel] with the transformed weights `u[panel, point, channel, column]`.
 
-            def store(value: Number, *index: Any, c: Lanes = c, out: Any = out) -> None:
-                out[(*index, c)] = value
-
-            _separably(axes, _evaluate, lambda *index, c=c: memory(sources[index], f32)[c], store, between)
-
-
-@kernel
-def winograd_output(v: In, u: In, y: Destination, axes: tuple[Axis, ...]) -> None:
-    """Multiply `v[tile, point, channel]` by the weights `u[panel, point, channel, column]` and interpolate into y."""
-    count, total, channels = v.shape
-    points, width, columns = [axis.points for axis in axes], tiles.width(y.shape[-1]), y.shape[-1]
-    most = min(max(_BLOCK_BYTES // dims.estimate(total * channels * f32.itemsize) // tiles.ROWS, 3), 8) * tiles.ROWS
-    blocks = dims.ceildiv(count, most)
-    products, between = scratch(f32, most, total, width), scratch(f32, *points, width)
-    streams = dims.estimate(u.size) * f32.itemsize > _BLOCK_BYTES
+    A task is a block of tiles against one panel. Their transforms stay in its scratch for the next panel.
+    """
+    static: Any = u.shape
+    panels, total, channels, width = static
+    count, points = x.shape[0] * dims.prod(axis.count for axis in axes), [axis.points for axis in axes]
+    streams = u.size * f32.itemsize > _RESIDENT_BYTES  # type: ignore[operator]
+    fitting = _BLOCK_BYTES // (total * (channels + width) * f32.itemsize * tiles.ROWS)
+    most = min(max(fitting, _LEAST_STREAMING_TILES if streams else 1), _MOST_TILES) * tiles.ROWS
+    fits = max(_GROUP_BYTES // (channels * width * f32.itemsize), 1)
+    together = max(divisor for divisor in range(1, min(fits, total) + 1) if total % divisor == 0)
+    blocks, transformed = dims.ceildiv(count, most), memo()
+    # Odd numbers of cache lines spread the rows and the points over the sets of the cache.
+    pitch = (-(-channels // 16) | 1) * 16
+    v = scratch(f32, total, most + 1, pitch).sliced(2, 0, channels)
+    products = scratch(f32, most, total + 1, width).sliced(1, 0, total)
+    before, after = scratch(f32, *points, 2 * target().lanes), scratch(f32, *points, width)
     cost = dims.minimum(count, most) * total * width * (channels + 16) // (2 * target().lanes)
 
-    for block, panel in parallel(blocks, u.shape[0], cost=cost):
+    for block, panel in parallel(blocks, panels, cost=cost):
         first, rows = tiles.split(count, blocks, block)
-        tile_count = (rows + tiles.ROWS - 1) // tiles.ROWS
-        pace = tiles.pace(tile_count, width) if streams else 0
-        for tile in loop(tile_count):
-            row, height = tiles.split(rows, tile_count, tile)
-            a, c = v.sliced(0, first + row, height), products.sliced(0, row, height).transposed(1, 0, 2)
-            ahead = u.address(panel + 1) + tile * pace * (total * channels // tiles.stride(width))
-            tiles.multiply(a.transposed(1, 0, 2), height, u[panel], c, ahead=ahead, pace=pace)
-
-        left = columns - number(panel) * width
-        for whole in branch(True if columns % width == 0 else left >= width):
-            c = Lanes(panel * width, width, None if whole else columns % width)
+        with when(transformed[0] != block + 1):
+            transformed[0] = block + 1
             for row in loop(rows):
-                image, *place = unravel(first + row, (y.shape[0], *(axis.count for axis in axes)))
-                starts = [axis.start(index) for axis, index in zip(axes, place)]
-                source = products[row].reshaped(*points, width)
+                own: Any = v.transposed(1, 0, 2)[row].reshaped(*points, channels)
+                _transform_tile(x, zeros, first + row, own, axes, before)
 
-                def store(value: Number, *index: Any, c: Lanes = c, image: Any = image, starts: Any = starts) -> None:
-                    at = [start + offset * axis.gap for start, offset, axis in zip(starts, index, axes)]
-                    with when(functools.reduce(Number.__and__, (p < n for p, n in zip(at, y.shape[1:])))):
-                        y[(image, *at, c)] = value
+        pace = tiles.pace((rows + tiles.ROWS - 1) // tiles.ROWS, width) if streams else 0
+        for point in loop(0, total, together):
+            for tile, row, height in tiles.cover(rows):
+                a, c = (t.sliced(0, point, together).sliced(1, row, height) for t in (v, products.transposed(1, 0, 2)))
+                ahead = u.address(panel, point + together) + tile * pace * (together * channels // tiles.stride(width))
+                tiles.multiply(a, height, u[panel].sliced(0, point, together), c, ahead=ahead, pace=pace)
 
-                _separably(axes, _interpolate, lambda *i, m=source: m[(*i, Lanes(0, width))], store, between)
-
-
-def transformed_shape(images: Dim, channels: Dim, axes: Sequence[Axis]) -> Shape:
-    """Return the shape of the transformed input."""
-    return images * dims.prod(axis.count for axis in axes), math.prod(axis.points for axis in axes), channels
+        rest = y.shape[-1] % width
+        for whole in branch(True if rest == 0 else number(panel) < panels - 1):
+            for row in loop(rows):
+                channel = Lanes(panel * width, width, None if whole else rest)
+                _finish_tile(products[row].reshaped(*points, width), first + row, y, channel, axes, after)

@@ -14,11 +14,10 @@ from glassine.dtypes import f32
 from glassine.ir import Node, Value
 from glassine.jit import Tensor, target
 from glassine.jit.tensor import coalesce
-from glassine.kernels import tiles, winograd
+from glassine.kernels import dots, tiles, winograd
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, fill
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import gemm
 from glassine.kernels.patches import Patches
 from glassine.lower.builder import Builder, channels_last
 from glassine.lower.products import Packed, multiply, packed_at_run_time, packed_constant, with_axis
@@ -139,13 +138,11 @@ def _implicit_gemm(problem: Convolution, y: Destination) -> None:
     zeros = problem.zeros(x.shape[-1])
     patches = Patches(x, zeros, window.output, kernel, window.strides, window.dilations, begins, padded)
     packed = problem.packed()
-    weights, flops = packed.panels, 2 * y.y.size * dims.prod(problem.weights.shape[1:])
+    flops = 2 * y.y.size * dims.prod(problem.weights.shape[1:])
     y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: _by_group(t, problem.groups))
-    for _ in y.shape[1:-2]:
-        weights = with_axis(weights, 1)
-    weights = weights.expanded((*y.shape[:-2], *weights.shape[-3:]))
-    launch = gemm.launch(patches, weights, y, packed.staging)
-    problem.builder.launch(launch, "convolution as implicit GEMM" + packed.note, flops)
+    for _ in y.shape[1:-2] if problem.groups > 1 else ():
+        packed = replace(packed, panels=with_axis(packed.panels, 1))
+    problem.builder.launch(packed.launch(patches, y), "convolution as implicit GEMM" + packed.note, flops)
 
 
 def _padded_along_rows(problem: Convolution) -> Tensor:
@@ -177,7 +174,9 @@ def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
     window, rank = problem.window, len(problem.window.kernel)
     if problem.groups > 1 or problem.weights.constant is None or rank > 2 or set(window.strides) != {1}:
         return None
-    columns = problem.weights.shape[0]
+    columns: Any = problem.weights.shape[0]
+    if dots.pays(math.prod(problem.weights.shape[1:]), columns):  # type: ignore[arg-type]
+        return None
     inputs, outputs = problem.channels, dims.estimate(dims.round_up(columns, tiles.width(columns)))
     images = dims.estimate(problem.image.shape[0], 1)
 
@@ -203,11 +202,6 @@ def _winograd(problem: Convolution, axes: tuple[winograd.Axis, ...], y: Destinat
     builder, x = problem.builder, problem.pixels()
     key = "winograd", *(axis.points for axis in axes)
     u = builder.prepared(problem.weights, key, lambda w: winograd.transform_weights(w, axes))
-    count, points, channels = winograd.transformed_shape(x.shape[0], problem.channels, axes)
-    # A cache line between tiles keeps the rows of a product from falling into one cache set.
-    v: Any = builder.temporary(f32, count, points * channels + 16).sliced(1, 0, points * channels)
-    v = v.reshaped(count, points, channels)
-    builder.launch(winograd.winograd_input.launch(x, problem.zeros(channels), v, axes))
     detail = f"Winograd convolution, {'x'.join(str(axis.outputs) for axis in axes)} outputs a tile"
     flops = 2 * y.y.size * dims.prod(problem.weights.shape[1:])
-    builder.launch(winograd.winograd_output.launch(v, u, y, axes), detail, flops)
+    builder.launch(winograd.winograd.launch(x, problem.zeros(x.shape[-1]), u, y, axes), detail, flops)

@@ -14,10 +14,11 @@ from glassine.dims import Dim
 from glassine.dtypes import f32
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
+from glassine.jit.launch import Launch
 from glassine.jit.tensor import coalesce
-from glassine.kernels import halving, pairing, tiles
+from glassine.kernels import dots, halving, pairing, tiles
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Matrix, Staging, gemm
+from glassine.kernels.gemm import Matrix, Rows, Staging, gemm
 from glassine.lower.builder import Builder
 from glassine.lower.table import lowering, not_f32
 
@@ -38,6 +39,14 @@ class Packed:
     panels: Tensor
     staging: Staging | None = None
     note: str = ""
+    is_transposed: bool = False
+    """There are no panels, but the columns of one matrix as rows."""
+
+    def launch(self, a: Rows, y: Destination) -> Launch:
+        """Launch y = a @ self. The leading axes of the panels broadcast against those of `y`."""
+        if self.is_transposed:
+            return dots.dots.launch(a, self.panels, y)
+        return gemm.launch(a, self.panels.expanded((*y.shape[:-2], *self.panels.shape[-3:])), y, self.staging)
 
 
 def packed_at_run_time(b: Tensor, builder: Builder) -> Packed:
@@ -55,6 +64,9 @@ def packed_constant(
     """Pack the matrices that `arrange` makes of a constant, for the fastest arithmetic on so many contiguous `rows`."""
     assert value.constant is not None
     *batch, depth, columns = arrange(np.broadcast_to(np.float32(0), value.constant.shape)).shape
+    if rows != 0 and math.prod(batch) == 1 and depth > 0 < columns and dots.pays(depth, columns):
+        transposed = builder.prepared(value, (key, "dots"), lambda w: arrange(w).reshape(depth, columns).T.copy())
+        return Packed(transposed, note=", by dot products", is_transposed=True)
     if rows != 0 and builder.shared.precision == "bf16" and depth >= _LEAST_HALVED:
         panels = builder.prepared(value, (key, "bf16"), lambda w: halving.pack(arrange(w)))
         return Packed(panels, halving.Halving(depth), ", in bf16")
@@ -74,13 +86,12 @@ def contiguous_rows(a: Tensor) -> Dim:
 
 def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder, detail: str) -> None:
     """Launch y = a @ b, where `a` and `y` have the same axes but for the last."""
-    flops, panels = 2 * y.y.size * a.shape[-1], b.panels
-    if dims.prod(panels.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
-        panels = panels[(0,) * (panels.rank - 3)]
+    flops = 2 * y.y.size * a.shape[-1]
+    if dims.prod(b.panels.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
+        b = replace(b, panels=b.panels[(0,) * (b.panels.rank - 3)])
         a, *tensors = coalesce([a, *y.tensors], keep=1)
         y = y.over(tensors)
-    panels = panels.expanded((*y.shape[:-2], *panels.shape[-3:]))
-    builder.launch(gemm.launch(Matrix(a), panels, y, b.staging), detail + b.note, flops)
+    builder.launch(b.launch(Matrix(a), y), detail + b.note, flops)
 
 
 @lowering(ops.MatMul, unless=(not_f32,), fuses=True)

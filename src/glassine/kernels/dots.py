@@ -1,0 +1,71 @@
+"""Products with so few columns that a panel would be mostly padding. Here the depth lies across the lanes instead."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from glassine import dims
+from glassine.dtypes import f32
+from glassine.jit import (
+    In,
+    Lanes,
+    Number,
+    accumulator,
+    at_most,
+    branch,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    scratch,
+    target,
+)  # fmt: skip
+from glassine.kernels.formula import Destination
+from glassine.kernels.gemm import Rows, runs
+
+_ROWS = 64
+
+
+def pays(depth: int, columns: int) -> bool:
+    """Say whether dot products are expected to beat one panel."""
+    return 2 * columns * (-(-depth // target().lanes) + 3) < depth + 8 and 4 * columns <= target().lanes
+
+
+@kernel
+def dots(a: Rows, b: In, y: Destination) -> None:
+    """y[..., row, column] = a[..., row, :] · b[column, :]."""
+    *batch, rows, _ = y.shape
+    static: Any = b.shape
+    (columns, depth), width = static, target().lanes
+    blocks, read, partial = dims.ceildiv(rows, _ROWS), a.reader(_ROWS, y.shape), scratch(f32, columns, width, width)
+    whole = Lanes(0, width)
+
+    for *outer, block, _ in parallel(*batch, blocks, 1, cost=_ROWS * columns * (depth // width + 4)):
+        first = block * _ROWS
+        count = at_most(rows - number(first), _ROWS)
+        cut, out = read(tuple(outer), first, count), y[tuple(outer)]
+        for row in loop(0, count, width):
+            height = at_most(count - row, width)
+            for i in loop(height):
+                sums = [accumulator(0.0) for _ in range(columns)]
+                for start, line in runs(cut(row + i, 0, depth)):
+                    for k in lanes(line.shape[0]):
+                        for column, total in enumerate(sums):
+                            total += line[k] * b[column, k + start]
+                for column, total in enumerate(sums):
+                    partial[column, i, whole] = total
+            for column in loop(columns):
+                totals = _sum_each([partial[column, i, whole] for i in range(width)])
+                for full in branch(height == width):
+                    out[Lanes(first + row, width, None if full else height), column] = totals
+
+
+def _sum_each(vectors: list[Number]) -> Number:
+    """Return the vector whose lane i is the sum of `vectors[i]`. There are as many as each has lanes."""
+    width = run = len(vectors)
+    while (run := run // 2) > 0:
+        low = [start + i for start in range(0, 2 * width, 2 * run) for i in range(run)]
+        high = [index + run for index in low]
+        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
