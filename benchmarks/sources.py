@@ -88,6 +88,25 @@ def transformer_optimized(name: str, original: ModelFile, *, heads: int, width: 
     return ModelFile(name, write)
 
 
+def statically_quantized(name: str, original: ModelFile) -> ModelFile:
+    """An image model after ONNX Runtime's static quantiser."""
+    return ModelFile(name, lambda target: _run_module("benchmarks.quantize", str(original.path()), str(target)))
+
+
+def built_for_decoding(name: str, repository: str, precision: str) -> ModelFile:
+    """A language model as the model builder of onnxruntime-genai writes it for CPUs, gathered into one file."""
+
+    def write(target: Path) -> None:
+        import onnx
+
+        folders = [f"--output={target.parent / 'built'}", f"--cache_dir={target.parent / 'hub'}"]
+        options = [f"--precision={precision}", "--execution_provider=cpu", "--extra_options", "hf_token=false"]
+        _run_module("onnxruntime_genai.models.builder", f"--model_name={repository}", *folders, *options)
+        onnx.save(onnx.load(target.parent / "built" / "model.onnx"), target)
+
+    return ModelFile(name, write)
+
+
 def _run_module(module: str, *arguments: str) -> None:
     command = [sys.executable, "-m", module, *arguments]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

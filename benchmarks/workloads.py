@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import branches
 from benchmarks.engines import Feed
 from benchmarks.feeds import audio_chunks, pages, phonemes, photographs, spectrograms, tokens, waveforms
-from benchmarks.sources import ModelFile, exported, from_hub, from_wheel, transformer_optimized
+from benchmarks.sources import ModelFile, exported, from_hub, from_wheel, statically_quantized, transformer_optimized
 
 Variants = Mapping[str, Callable[[], Feed]]
 
@@ -61,6 +61,7 @@ _VIT = exported("vit", "vit", dynamo=True)
 _WHISPER = exported("whisper-enc", "whisper-enc", dynamo=True)
 _MINILM = from_hub("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 _MINILM_INT8 = from_hub("minilm-int8", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+_RESNET_INT8 = statically_quantized("resnet50-int8", _RESNET)
 _MINILM_FUSED = transformer_optimized("minilm-ort-fused", _MINILM, heads=12, width=384)
 _PIPER = from_hub("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 _OCR = _rapidocr("ocr-det", "ch_PP-OCRv4_det_infer.onnx")
@@ -90,11 +91,15 @@ WORKLOADS = _by_name(
     Workload("silero", _SILERO, partial(audio_chunks, 1), _CHUNKS, gflop=0.001),
     Workload("piper", _PIPER, partial(phonemes, 60), _SENTENCES, gflop=8.9, tolerance=1e-3),
     Workload("minilm-int8", _MINILM_INT8, partial(tokens, 1, 128), _RESEEDED, gflop=2.9, unquantized=_MINILM),
+    Workload("resnet50-int8", _RESNET_INT8, partial(photographs, 1), _IMAGES, gflop=8.2, unquantized=_RESNET),
 )
 """The workloads that glassine is tuned on."""
 
 F32 = _by_name(*(workload for workload in WORKLOADS.values() if workload.unquantized is None))
 """Those that make the headline figure."""
+
+QUANTIZED = _by_name(*(workload for workload in WORKLOADS.values() if workload.unquantized is not None))
+"""Those that are quantised already."""
 
 _ONE_TEXT = partial(tokens, 1, 128, types=False)
 _ONE_IMAGE = partial(photographs, 1)

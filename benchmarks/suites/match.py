@@ -1,5 +1,6 @@
 """Correctness alone: every model on every feed."""
 
+from benchmarks.exact import exact_operators
 from benchmarks.judge import Judge
 from benchmarks.probe import Probe
 from benchmarks.suites import Settings
@@ -9,6 +10,7 @@ from benchmarks.workloads import EVERYTHING
 
 FEEDS = "feeds"
 NUMPY_STEPS = "NumPy steps"
+EXACT = "exact integer operators"
 
 
 def match(settings: Settings) -> list[Table]:
@@ -16,7 +18,7 @@ def match(settings: Settings) -> list[Table]:
     engines = settings.engines(["glassine"])
     columns = [Column(engine.label, "{:.1e}".format) for engine in engines] + [count_column(FEEDS)]
     if not all(engine.is_peer for engine in engines):
-        columns.append(count_column(NUMPY_STEPS))
+        columns += [count_column(NUMPY_STEPS), Column(EXACT)]
     table = Table("Worst relative L2 error against ONNX Runtime (quantised: mean, against the f32 model)", columns)
     for workload in settings.workloads(EVERYTHING):
         row = workload.name
@@ -32,4 +34,9 @@ def match(settings: Settings) -> list[Table]:
                         table.note(row, engine, verdict.problem)
                     if not engine.is_peer:
                         table.put(row, NUMPY_STEPS, worker.call(Probe.numpy_steps))
+                    if not engine.is_peer and workload.unquantized:
+                        count, wrong = exact_operators(workload.path(), judge.feed, engine)
+                        table.put(row, EXACT, f"{count - len(wrong)} of {count}" if count else "")
+                        if wrong:
+                            table.note(row, engine, f"not exact: {', '.join(wrong)}")
     return [table]

@@ -9,7 +9,7 @@ from benchmarks.race import race
 from benchmarks.suites import Settings
 from benchmarks.table import Column, Table, ratio_column
 from benchmarks.worker import EngineError, Worker
-from benchmarks.workloads import EVERYTHING, F32, FURTHER, Workload
+from benchmarks.workloads import EVERYTHING, F32, FURTHER, QUANTIZED, Workload
 
 OVER_FASTER = "over the faster"
 OVER_ONEDNN = "jit over onednn"
@@ -26,6 +26,11 @@ def speed(settings: Settings) -> list[Table]:
 def further(settings: Settings) -> list[Table]:
     """The same race on models that nothing is tuned for."""
     return [_against_peers("Further models", settings.workloads(FURTHER), settings)]
+
+
+def quantized(settings: Settings) -> list[Table]:
+    """The same race on int8 files."""
+    return [_against_peers("Quantised models", settings.workloads(QUANTIZED), settings)]
 
 
 def executors(settings: Settings) -> list[Table]:

@@ -36,7 +36,7 @@ from glassine.jit import (
     scratch,
     select,
     target,
-)  # fmt: skip
+)
 from glassine.jit.bytes import QUAD, dot
 from glassine.jit.compiler import Code
 from glassine.jit.direct import aligned

@@ -30,7 +30,7 @@ from glassine.jit import (
     tanh,
     target,
     when,
-)  # fmt: skip
+)
 from glassine.jit.math import INFINITY, exp_of_negative
 
 _KEYS = 4

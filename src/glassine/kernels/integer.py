@@ -32,7 +32,7 @@ from glassine.jit import (
     select,
     target,
     variable,
-)  # fmt: skip
+)
 from glassine.jit.bytes import QUAD, dot, has_dot
 from glassine.jit.compiler import Code
 from glassine.jit.direct import aligned

@@ -25,7 +25,7 @@ from glassine.jit import (
     select,
     target,
     when,
-)  # fmt: skip
+)
 
 _PIECE = 4096
 _MOST_PIECES = 64
