@@ -12,6 +12,7 @@ from glassine.dtypes import f32, i32
 from glassine.ir import interpret, trace
 from glassine.jit import targets
 from glassine.jit.launch import compiling_for
+from glassine.onednn.primitives import Primitive
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -168,6 +169,18 @@ def test_auto_uses_it_only_where_we_have_no_kernel():
         return ops.ConvTranspose(ops.Conv(x, weights(4, 4, 1, 1)), w, strides=(2, 2))
 
     assert check(function, options={}, x=f32[2, 4, 5, 6], w=f32[4, 3, 2, 2]) == ["oneDNN deconvolution"]
+
+
+def test_auto_keeps_a_nan_through_relu():
+    graph = trace(lambda x, w: ops.Relu(ops.ConvTranspose(x, w)), x=f32[1, 1, 3], w=f32[1, 1, 1])
+    feed = {"x": np.float32([[[np.nan, -1, 2]]]), "w": np.float32([[[1]]])}
+    np.testing.assert_equal(*glassine.compile(graph).run(feed).values(), [[[np.nan, 0, 2]]])
+
+
+def test_plain_loops_are_reported_once(monkeypatch, caplog):
+    monkeypatch.setattr(Primitive, "implementation", "ref:any")  # which shapes get them depends on the CPU
+    check(lambda x: ops.MatMul(x, weights(4, 4)), [{"n": 1}, {"n": 2}], x=f32["n", 4])
+    assert caplog.messages == ['oneDNN has only plain loops for the matmul of "x", which are very slow']
 
 
 @pytest.mark.parametrize("op", [ops.MatMul, ops.Conv], ids=str)

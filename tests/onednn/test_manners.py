@@ -138,6 +138,25 @@ def test_a_model_that_has_run_pickles_into_another_process(cache, tmp_path):
     in_new_process(script)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals")
+def test_ctrl_c_while_a_primitive_is_built_reaches_the_caller(cache):
+    script = """
+        from glassine.onednn.primitives import Primitive
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model, build = layer("onednn"), Primitive.of
+        def interrupted(descriptor):
+            Primitive.of = build
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return build(descriptor)
+        Primitive.of = interrupted
+        try:
+            is_right(model, 5)
+        except KeyboardInterrupt:
+            print(is_right(model, 5))
+    """
+    assert in_new_process(script) == "True\n"
+
+
 def test_a_known_size_runs_without_python(cache, monkeypatch):
     assert_right(model := layer(), 150)
     monkeypatch.setattr(site.Site, "admit", None)

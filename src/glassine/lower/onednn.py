@@ -205,12 +205,9 @@ def _missing(node: Node) -> str | None:
 
 
 def _no_amx(node: Node) -> str | None:
-    return None if has_amx() and _has_kernel(node) else "the CPU has no AMX"
-
-
-def has_amx() -> bool:
-    """Say whether the CPU multiplies bf16 in tiles, which oneDNN's code uses and ours does not."""
-    return target().has("amx-bf16")
+    """An obstacle: oneDNN would not multiply it in AMX's tiles, which our kernels never use."""
+    fills_tiles = node.attributes.get("group", 1) == 1
+    return None if target().has("amx-bf16") and fills_tiles and _has_kernel(node) else "AMX does not apply"
 
 
 def _for_bf16(emit: Callable[[Node, Builder], None]) -> Callable[[Node, Builder], None]:
@@ -231,7 +228,9 @@ lowering(ops.MatMul, unless=(_no_amx, *_PRODUCT), fuses=True, backends=("auto",)
 def _fused(out: Destination, builder: Builder, post_ops: bool = True) -> Iterator[tuple[Tensor, list[Link]]]:
     """Give where a primitive is to write, and its post-ops. Afterwards, launch what is left of the formula."""
     start = out.terms.index(Stored())
-    links = chain(out, start, is_usual) if post_ops else []
+    # oneDNN's Relu turns NaN into 0, which only a user who chose this backend should meet.
+    refused = () if builder.shared.backend == "onednn" else ("Relu",)
+    links = chain(out, start, is_usual, refused) if post_ops else []
     y = out.y if out.y.dtype is f32 else builder.temporary(f32, *out.shape)
     yield y, links
     if (links[-1].term if links else start) != len(out.terms) - 1:

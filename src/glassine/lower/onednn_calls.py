@@ -16,10 +16,11 @@ from glassine.jit.control import call, forever, give
 from glassine.jit.launch import Launch, Resident, invoke, routine
 from glassine.jit.system import atomic_add, atomic_load
 from glassine.jit.tensor import memory
-from glassine.onednn.header import ENUMS
+from glassine.lower.onednn_post_ops import MOST_POST_OPS
+from glassine.onednn.header import ARGUMENTS, ENUMS
 from glassine.onednn.site import ALIGNMENT, NOWHERE, OPERANDS, SERVICES, WORKSPACE, Header, Request, Site
 
-MOST_ARGUMENTS = 16
+_MOST_ARGUMENTS = len(ARGUMENTS) + MOST_POST_OPS
 _OUT_OF_MEMORY = ENUMS["out_of_memory"]
 
 _SITE = dims.symbol("site", "onednn")
@@ -42,7 +43,7 @@ def execute(operands: Sequence[Tensor], padding: Sequence[Any] = ()) -> None:
     for size in sizes:
         filled = filled & (number(size) > 0)
     with when(filled):
-        spare = scratch(i64, 1 + max(2 * MOST_ARGUMENTS, len(Request)))
+        spare = scratch(i64, 1 + max(2 * _MOST_ARGUMENTS, len(Request)))
         status = invoke(_execute(), _SITE, key.address(), key.shape[0], places.address(), spare.address())
         fail_if(status == _OUT_OF_MEMORY, "oneDNN ran out of memory")
         fail_if(status != 0, 'oneDNN refused it with status {}\nhint: compile with backend="jit"', status)

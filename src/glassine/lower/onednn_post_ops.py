@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
 from glassine.dtypes import f32
@@ -35,9 +35,9 @@ class Link:
     operand: Tensor | None = None
 
 
-def chain(y: Destination, start: int, fits: Callable[[Tensor], bool]) -> list[Link]:
+def chain(y: Destination, start: int, fits: Callable[[Tensor], bool], refused: Container[str] = ()) -> list[Link]:
     """Return the longest chain from term `start` that oneDNN can apply, and of which the rest needs only the end."""
-    links = list(_links(y, start, fits))[:MOST_POST_OPS]
+    links = list(_links(y, start, fits, refused))[:MOST_POST_OPS]
     while links:
         hidden = {start, *(link.term for link in links[:-1])}
         later = y.terms[links[-1].term + 1 :]
@@ -47,11 +47,11 @@ def chain(y: Destination, start: int, fits: Callable[[Tensor], bool]) -> list[Li
     return links
 
 
-def _links(y: Destination, latest: int, fits: Callable[[Tensor], bool]) -> Iterator[Link]:
+def _links(y: Destination, latest: int, fits: Callable[[Tensor], bool], refused: Container[str]) -> Iterator[Link]:
     for index, term in enumerate(y.terms):
         if not isinstance(term, Call):
             continue
-        if term.arguments.count(latest) != 1:
+        if term.arguments.count(latest) != 1 or term.function in refused:
             return
         match [y.terms[other] for other in term.arguments if other is not None and other != latest]:
             case [] if term.function in _UNARY:

@@ -18,6 +18,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -70,6 +71,7 @@ class Site:
         self.variants: dict[tuple[int, ...], _Variant] = {}
         self._table = _words([0])
         self._retired: list[Any] = []
+        self._reported = False
         with lock:
             self._header = _words([0, self._table.ctypes.data, _services().ctypes.data])
             self.address: int = self._header.ctypes.data
@@ -86,6 +88,7 @@ class Site:
             if key in self.variants:
                 return
             entry = self.cache._get(_decoded(self.operation, key), self.names)
+            self._report_if_slow(entry)
             packed = self._packed(entry, places)
             self.variants[key] = _Variant(_words(_encoded(entry, key, packed)), entry, packed)
             self._retired.append(self._table)
@@ -95,6 +98,15 @@ class Site:
             self._table = _words([len(self.variants), *newest_first])
             _fence()
             self._header[Header.TABLE] = self._table.ctypes.data
+
+    def _report_if_slow(self, entry: Entry) -> None:
+        if WEIGHTS in entry.layouts and not self._reported and "ref:" in entry.primitive.implementation:
+            self._reported = True
+            logging.getLogger("glassine").warning(
+                'oneDNN has only plain loops for the %s of "%s", which are very slow',
+                self.operation.kind,
+                self.names[0],
+            )
 
     def _packed(self, entry: Entry, places: int) -> np.ndarray | None:
         """Return constant weights in the layout that `entry` prefers, unless they are in it already."""
