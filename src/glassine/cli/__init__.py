@@ -22,6 +22,12 @@ COMMANDS = (
     "inspect",
     "optimize",
     "bench",
+    "doctor",
+    "profile",
+    "check",
+    "explain",
+    "report",
+    "cache",
 )  # fmt: skip
 
 USER_ERROR = 2

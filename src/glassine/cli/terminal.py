@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from glassine.dtypes import TensorType
+from glassine.insight.tables import format_seconds as format_seconds
+from glassine.insight.tables import format_table
 
 Report = Callable[[str, int, int], None]
 """Takes the stage that work is at, how many of its parts are done, and how many there are."""
@@ -54,12 +56,8 @@ def _logger() -> Report:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], align: str = "") -> None:
-    """Print aligned columns, never cut short, and a blank line. `align` has "<" or ">" for each; the default is "<"."""
-    cells = [list(headings), *([f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        print("  ".join(f"{c:{side}{w}}" for c, w, side in zip(row, widths, align.ljust(len(row), "<"))).rstrip())
-    print()
+    """Print what `format_table` returns, and a blank line."""
+    print(format_table(headings, rows, align), end="\n\n")
 
 
 def print_json(result: Any) -> None:
@@ -84,12 +82,6 @@ def describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return str(TensorType.of(value))
     return "none" if value is None else f"{'map' if isinstance(value, dict) else 'sequence'} of {len(value)}"
-
-
-def format_seconds(seconds: float) -> str:
-    """Return a duration to three figures."""
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
-    return f"{seconds * scale:.0f} {unit}" if seconds * scale >= 99.95 else f"{seconds * scale:#.3g} {unit}"
 
 
 def format_bytes(count: float) -> str:
