@@ -1,0 +1,70 @@
+"""ONNX Runtime's exception classes. What is raised is a `GlassineError` too, with glassine's own message."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from glassine.errors import GlassineError
+
+HOME = "onnxruntime.capi.onnxruntime_pybind11_state"
+"""The module from which programs import these classes."""
+
+
+class Fail(GlassineError):
+    """A model cannot be compiled, or a run failed."""
+
+
+class InvalidArgument(GlassineError):
+    """A name, type, size or index does not fit the model."""
+
+
+class NoSuchFile(GlassineError):
+    """The model's file does not exist."""
+
+
+class InvalidProtobuf(GlassineError):
+    """The file or the bytes are not an ONNX model."""
+
+
+class InvalidGraph(GlassineError):
+    """A node does not fit the ONNX standard."""
+
+
+class NotImplemented(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class RuntimeException(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class EngineError(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class EPFail(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class ModelLoaded(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class NoModel(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+def error(kind: Any, message: object) -> Exception:
+    """Return an error that is a `kind`, a `GlassineError` and, if the real package is imported, its class as well."""
+    if GlassineError not in kind.__mro__:
+        return _joined(kind, GlassineError)(str(message))
+    real: Any = getattr(sys.modules.get(HOME), kind.__name__, kind)
+    return (kind if real is kind else _joined(kind, real))(str(message))
+
+
+@functools.cache
+def _joined(kind: Any, other: Any) -> type[Exception]:
+    members = {"__module__": kind.__module__, "__reduce__": lambda self: (error, (kind, str(self)))}
+    return type(kind.__name__, (kind, other), members)
