@@ -12,7 +12,9 @@ from pathlib import Path
 
 from benchmarks.chart import bar_chart
 from benchmarks.engines import LIBRARIES
+from benchmarks.programs import PROGRAMS
 from benchmarks.suites import Settings
+from benchmarks.suites.apps import apps
 from benchmarks.suites.decoding import decoding
 from benchmarks.suites.match import match
 from benchmarks.suites.optimize import OPTIMIZERS, optimize
@@ -50,6 +52,7 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
         executors,
         backends,
         optimize,
+        apps,
         growth,
         fetch,
     )
@@ -60,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a suite and print its tables. The status is 1 if glassine failed anywhere or a model could not be had."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    only = _names(parser, options.only, SERVER_WORKLOADS if options.suite == "server" else EVERYTHING, "workload")
+    workloads = {"server": SERVER_WORKLOADS, "apps": PROGRAMS}.get(options.suite, EVERYTHING)
+    only = _names(parser, options.only, workloads, "workload")
     libraries = _names(parser, options.engines, OPTIMIZERS if options.suite == "optimize" else LIBRARIES, "engine")
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
