@@ -61,6 +61,8 @@ def prepare(source: Graph, backend: str, user_passes: Iterable[Any], general: bo
             return None
         if "cpu" in node.op.kernels and (not all(x.has_shape for x in operands(node)) or not_computable(node)):
             return None  # its parts would be NumPy steps as well
+        if "cpu" in node.op.kernels and node.symbols:
+            return None  # its parts would name its sizes anew, and the guards on them would be lost
         return node.op.decompose(*node.inputs, **node.attributes)
 
     def simplified(optimistic: bool) -> Graph:
