@@ -90,6 +90,13 @@ def test_scatters_combine_repeated_indices_in_order(reduction):
         model(weights(4, 19), np.random.default_rng(0).integers(-4, 4, (n, 19)), weights(n, 19, seed=2))
 
 
+def test_a_scatter_adds_up_a_whole_row_sent_to_one_place():
+    def summed(x, i, u):
+        return ops.ScatterElements(x, ops.Expand(i, [3, 40]), u, axis=1, reduction="add")
+
+    Native(summed, x=f32[3, 5], i=i64[3, 1], u=f32[3, 40])(weights(3, 5), [[0], [4], [-2]], weights(3, 40))
+
+
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
 def test_pad_crops_first_and_may_exceed_the_axis(mode, each_target):
     model = Native(lambda x, pads: ops.Pad(x, pads, np.float32(7), mode=mode), x=f32[4, "n"], pads=i64[4])

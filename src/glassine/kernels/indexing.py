@@ -61,7 +61,8 @@ def gather(x: In, lookups: tuple[Lookup, ...], y: Destination) -> None:
 @kernel
 def scatter(updates: In, lookups: tuple[Lookup, ...], y: Out, how: str) -> None:
     """The mirror of `gather`. It runs in order on one thread, so that repeated indices give one result."""
-    y, by_rows = _shiftable(y), _picks_rows(lookups)
+    # The lanes of a vector must go to different places.
+    y, by_rows = _shiftable(y), _picks_rows(lookups) and y.strides[-1] != 0
     *outer, width = updates.shape
     for row in nested(outer if by_rows else updates.shape):
         shift = _shift(lookups, (*row, 0) if by_rows else row)
