@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
+
+from glassine.dtypes import DType
 from glassine.errors import OptionError
 
 
@@ -39,3 +43,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OptionError(f"cannot write {path}: {error.strerror}") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_arrays(outputs: Mapping[str, Any], path: Path) -> None:
+    """Write named values as a NumPy archive."""
+    # Not numpy.savez, which takes the names as keywords and so cannot save an output called "file".
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in _arrays("", outputs):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Flatten sequences and maps into `name/key`, and widen the types that NumPy's files cannot hold."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays(f"{name}/{key}" if name else str(key), item)
+    elif value is not None:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(str)
+        elif array.dtype.type.__module__ != "numpy":
+            array = array.astype(np.float32 if DType.of(array.dtype).is_float else np.int8)
+        yield name, array

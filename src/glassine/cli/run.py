@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
-from glassine.cli.files import check_writable, replacing
+from glassine.cli.files import check_writable, save_arrays
 from glassine.cli.loading import compile_model, load_graph, make_feed
 from glassine.cli.options import Backend, Inputs, Json, Precision, Seed, Shapes, Source, Threads
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
@@ -25,6 +24,10 @@ def command(
     inputs: Inputs = None,
     shapes: Shapes = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
+    capture: Annotated[
+        list[str] | None,
+        Option("--capture", metavar="NAME", help="Also give this value of the model, or a glob of them. Repeatable."),
+    ] = None,
     seed: Seed = 0,
     threads: Threads = None,
     precision: Precision = "f32",
@@ -40,12 +43,14 @@ def command(
     seconds = {"compile": time.perf_counter() - began}
     with progress("running"):
         began = time.perf_counter()
-        outputs = model.run(feed)
+        outputs = model.run(feed, capture=capture or None)
         seconds["run"] = time.perf_counter() - began
     if output:
-        _save(outputs, output)
+        save_arrays(outputs, output)
 
     summaries = {name: _summary(value) for name, value in outputs.items()}
+    for name in getattr(outputs, "recomputed", ()):
+        summaries[name]["recomputed"] = True
     if json:
         print_json(
             {"inputs": {name: describe(x) for name, x in feed.items()}, "outputs": summaries, "seconds": seconds}
@@ -80,31 +85,11 @@ def _row(name: str, summary: Mapping[str, Any]) -> list[str]:
         values.append("...")
     if summary.get("not_finite"):
         values.append(f"({summary['not_finite']:,} NaN or infinite)")
+    if summary.get("recomputed"):
+        values.append("(recomputed)")
     statistics = (_number(summary[key]) if key in summary else "" for key in ("min", "mean", "max"))
     return [name, summary["type"], *statistics, " ".join(values)]
 
 
 def _number(element: Any) -> str:
     return f"{element:.4g}" if isinstance(element, float | complex) else repr(element)
-
-
-def _save(outputs: Mapping[str, Any], path: Path) -> None:
-    # Not numpy.savez, which takes the names as keywords and so cannot save an output called "file".
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in _arrays("", outputs):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-
-
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """Flatten sequences and maps into `name/key`, and widen the types that NumPy's files cannot hold."""
-    if isinstance(value, Mapping | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _arrays(f"{name}/{key}" if name else str(key), item)
-    elif value is not None:
-        array = np.asarray(value)
-        if array.dtype == object:
-            array = array.astype(str)
-        elif array.dtype.type.__module__ != "numpy":
-            array = array.astype(np.float32 if DType.of(array.dtype).is_float else np.int8)
-        yield name, array

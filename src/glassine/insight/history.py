@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from glassine.api import Model
-from glassine.api.compiler import Recipe
+from glassine.api.recipe import Recipe
 from glassine.errors import OptionError
 from glassine.ir import Constant, Graph, Node, Origin, order
 from glassine.ir.origins import origins_of

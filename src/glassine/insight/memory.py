@@ -1,10 +1,14 @@
-"""How many bytes a run moves, and how many it holds at once."""
+"""How many bytes a run moves and holds at once, and how fast this machine moves them."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+
+import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
@@ -12,6 +16,8 @@ from glassine.dtypes import TensorType
 from glassine.errors import RunError
 from glassine.runtime import Executor, NativeStep, Plan, Step
 from glassine.runtime.liveness import Liveness
+
+_COPIED_BYTES = 96 << 20
 
 _SELECTING = {"Gather", "GatherElements", "GatherND"}
 """These read no more of an input than they write, however large the table."""
@@ -82,6 +88,19 @@ class Meter:
         view = slot.view
         shape = slot.type.shape if view is None else (n for n, stride in zip(view.shape, view.strides) if stride != 0)
         return self.count(dims.prod(shape)) * slot.type.dtype.itemsize
+
+
+def measure_bandwidth(threads: int) -> float:
+    """Return the bytes a second that so many threads read and write when they copy more than most caches hold."""
+    source, target = np.ones((2, threads, _COPIED_BYTES // threads), np.uint8)
+    with ThreadPoolExecutor(threads) as pool:
+
+        def copy() -> float:
+            began = time.perf_counter()
+            list(pool.map(np.copyto, target, source))
+            return time.perf_counter() - began
+
+        return 2 * source.nbytes / min(copy() for _ in range(4))
 
 
 def _in_place(step: Step) -> tuple[tuple[str, str], ...]:

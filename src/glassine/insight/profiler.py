@@ -18,6 +18,7 @@ from glassine.insight.history import Fate, History, recipe_of
 from glassine.insight.memory import Memory, Meter
 from glassine.ir import Origin
 from glassine.ir.scopes import scope_of
+from glassine.kernels.peak import measure_gflops
 from glassine.runtime import Executor, Observer, Plan, Span, Step
 from glassine.runtime.machine import clock
 
@@ -141,9 +142,13 @@ class Stopwatch(Observer):
 
 def profile(model: Model, feed: Mapping[str, Any], *, runs: int | None = None) -> Profile:
     """Time each step of `model` on `feed`, after one run to warm up. By default it runs for about a second."""
-    from glassine.kernels.peak import measure_gflops
+    watches = time_runs(model, feed, runs)
+    return profile_with(watches, History(model, watches[0].executor.plan))
 
-    threads = recipe_of(model).options.threads
+
+def time_runs(model: Model, feed: Mapping[str, Any], runs: int | None) -> list[Stopwatch]:
+    """Return the times of some runs."""
+    recipe_of(model)
     if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise OptionError(f"runs must be a whole number, 1 or more, not {runs!r}")
     model.run(feed)
@@ -152,9 +157,13 @@ def profile(model: Model, feed: Mapping[str, Any], *, runs: int | None = None) -
     while len(watches) < (runs or _FEWEST_RUNS) or (not runs and len(watches) < _MOST_RUNS and clock() < deadline):
         watches.append(Stopwatch())
         model.run(feed, observers=watches[-1:])
-    typical = sorted(watches, key=lambda watch: watch.elapsed)[len(watches) // 2]
-    history, meter = History(model, typical.executor.plan), Meter(typical.executor)
+    return watches
 
+
+def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
+    """Return the profile of timed runs."""
+    typical = sorted(watches, key=lambda watch: watch.elapsed)[len(watches) // 2]
+    meter, threads = Meter(typical.executor), typical.executor.threads
     times = [_own_times(watch.spans, history.plan) for watch in watches]
     medians = {step: statistics.median(run[step] for run in times) for step in history.plan.walk()}
     calls, total = Counter(span.step for span in typical.spans), sum(medians.values()) or 1

@@ -21,6 +21,7 @@ from glassine.ir.op import INTERNAL, Op, lookup, op
 from glassine.ir.sizes import Facts, current_node
 from glassine.ir.text import describe
 from glassine.ir.typecheck import infer_node, infer_outputs
+from glassine.ir.viewer import embedded
 
 
 @op(domain=INTERNAL)
@@ -290,6 +291,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r} with {len(self)} nodes>"
+
+    def _repr_html_(self) -> str:
+        return embedded(self)
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, those of regions included."""

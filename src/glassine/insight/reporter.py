@@ -1,0 +1,126 @@
+"""One page about a model: its graph, the plan that it became, and where the time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from glassine.api import Model
+from glassine.insight.explainer import Explanation, Story, explain_with
+from glassine.insight.history import History
+from glassine.insight.memory import measure_bandwidth
+from glassine.insight.profiler import Cost, Profile, profile_with, time_runs
+from glassine.ir import Origin
+from glassine.ir.viewer import Box, Picture, draw, page
+from glassine.runtime import Plan, Step
+from glassine.runtime.liveness import storage_of
+
+_MOST_SPANS = 5000
+"""A long loop would give the timeline more marks than a browser draws smoothly."""
+
+_MOST_LINES = 12
+
+
+def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, runs: int | None = None) -> str:
+    """Profile `model` on `feed`, and return the HTML of a page that needs no network."""
+    watches = time_runs(model, feed, runs)
+    history = History(model, watches[0].executor.plan, explain=True)
+    timed, told = profile_with(watches, history), explain_with(history, [fate.node for fate in history.fates])
+    costs = dict(zip(timed.plan.walk(), timed.steps))
+
+    before, node_boxes = draw(history.source, "Your model")
+    boxes_of: dict[Origin, list[int]] = {}
+    for node, box in node_boxes.items():
+        for origin in node.origins:
+            boxes_of.setdefault(origin, []).append(box)
+    for story in told.stories:
+        for box in boxes_of.get(story.fate.node, ()):
+            _tell(before.boxes[box], story)
+
+    after, step_boxes = _draw_plan(timed.plan, costs, timed.peak_gflops)
+    for step, box in step_boxes.items():
+        after.boxes[box].links = links = [other for origin in step.origins for other in boxes_of.get(origin, ())]
+        for other in links:
+            before.boxes[other].links.append(box)
+        if links:  # a step's time counts once, for the node that it is named after
+            before.boxes[links[0]].seconds += costs[step].seconds
+            after.boxes[box].scope = before.boxes[links[0]].scope
+
+    summary = (
+        f"{timed.seconds * 1e3:,.2f} ms a run on {timed.threads} thread{'s' * (timed.threads > 1)} · "
+        f"{len(timed.fates):,} nodes in {len(timed.steps):,} steps · values peak at {timed.memory.peak / 1e6:,.1f} MB"
+    )
+    extras = {"summary": summary, "facts": _overview(timed, told), "run": _run(timed, costs, step_boxes)}
+    return page(title or history.source.name or "model", [before, after], **extras)
+
+
+def _tell(box: Box, story: Story) -> None:
+    happened = [f"It {story.fate}.", *map(str, story.edits)]
+    box.facts = {"What became of it": happened, "Near misses": list(map(str, story.misses))} | box.facts
+    box.is_idle = story.fate.status != "step"
+
+
+def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float) -> tuple[Picture, dict[Step, int]]:
+    picture, boxes = Picture("Compiled plan"), dict[Step, int]()
+    slots = dict(plan.slots)
+    for region in (region for step in plan.walk() for region in step.regions):
+        slots.update(region.slots)
+    writers: dict[str, list[int]] = {}
+
+    def ports(names: tuple[str | None, ...]) -> list[str]:
+        return [f"{name}: {slots[name].type or '?'}" for name in names if name in slots]
+
+    def connect(names: tuple[str | None, ...], box: int) -> None:
+        sources = (other for name in names if name for other in writers.get(storage_of(name, slots), ()))
+        picture.edges += [(other, box, False) for other in dict.fromkeys(sources)]
+
+    def place(steps: tuple[Step, ...]) -> None:
+        for step in steps:
+            for region in step.regions:
+                place(region.steps)
+            facts = {"Kernel": [f"{step.kind}: {step.detail}", *_speed(costs[step], peak)]}
+            facts |= {"Inputs": ports(step.inputs), "Outputs": ports(step.outputs)}
+            drawn = Box(step.name, step.operator, (), facts, costs[step].seconds, not costs[step].calls)
+            box = boxes[step] = picture.add(drawn)
+            connect((*step.inputs, *(name for region in step.regions for name in region.outputs)), box)
+            picture.edges += [(boxes[other], box, True) for other in step.after if other in boxes]
+            for name in filter(None, step.outputs):
+                writers.setdefault(storage_of(name, slots), []).append(box)
+
+    for name in plan.inputs:
+        writers[name] = [picture.add(Box(name, "Input", facts={"Outputs": ports((name,))}))]
+    place(plan.steps)
+    return picture, boxes
+
+
+def _speed(cost: Cost, peak: float) -> list[str]:
+    if not cost.calls:
+        return ["It did not run on these inputs."]
+    speed = [f"{cost.gflops:,.1f} GFLOP/s, {cost.gflops / peak:.0%} of the peak"] if cost.flops else []
+    return [*speed, f"{cost.bytes / 1e6:,.3f} MB read and written" + (f" in {cost.calls:,} calls" * (cost.calls > 1))]
+
+
+def _run(timed: Profile, costs: Mapping[Step, Cost], boxes: Mapping[Step, int]) -> dict[str, Any]:
+    spans = [(boxes[step], lane, start / 1e9, end / 1e9) for step, lane, start, end in timed.timeline[:_MOST_SPANS]]
+    working = {step: cost for step, cost in costs.items() if cost.flops and cost.bytes and cost.seconds}
+    is_whole = len(spans) == len(timed.timeline)
+    return {
+        "seconds": timed.seconds if is_whole else spans[-1][-1],
+        "note": "the median run" if is_whole else f"the first {len(spans):,} of {len(timed.timeline):,} calls",
+        "spans": spans,
+        "peak": timed.peak_gflops,
+        "bandwidth": measure_bandwidth(timed.threads) / 1e9,
+        "points": [(boxes[step], cost.flops / cost.bytes, cost.gflops) for step, cost in working.items()],
+    }
+
+
+def _overview(timed: Profile, told: Explanation) -> dict[str, list[str]]:
+    sections = {
+        "Near misses": list(map(str, told.misses)),
+        "Steps in NumPy": [f"{kernel.step}: {kernel.choice}" for kernel in told.fallbacks],
+        "Alive at the memory peak": [f"{size / 1e6:,.2f} MB {name}" for name, size in timed.memory.alive.items()],
+    }
+    return {
+        heading: lines[:_MOST_LINES] + [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+        for heading, lines in sections.items()
+    }
