@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from glassine.ir.op import INTERNAL, Op, lookup, op
 from glassine.ir.sizes import Facts, current_node
 from glassine.ir.text import describe
 from glassine.ir.typecheck import infer_node, infer_outputs
-from glassine.ir.viewer import embedded
 
 
 @op(domain=INTERNAL)
@@ -57,6 +56,7 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return lambda self, other: lookup(name)(*((other, self) if reflected else (self, other)))
 
 
+@final
 class Value:
     """One output of a node."""
 
@@ -293,6 +293,8 @@ class Graph:
         return f"<Graph {self.name!r} with {len(self)} nodes>"
 
     def _repr_html_(self) -> str:
+        from glassine.ir.viewer import embedded  # only a notebook should pay for its imports
+
         return embedded(self)
 
     def walk(self) -> Iterator[Node]:
