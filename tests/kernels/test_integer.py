@@ -169,6 +169,21 @@ def test_qlinear_operators(each_target, dtype):
     check(layers, x=dtype[1, 8, 6, 5], a=dtype[7, 33])
 
 
+@pytest.mark.parametrize(("dtype", "zero"), [(u8, 0), (u8, 131), (i8, -7)], ids=str)
+def test_requantising_rounds_ties_to_even_and_saturates(each_target, dtype, zero):
+    factors = np.resize(np.float32([0.5, 1e30, -1e30, 1.5, 300, -0.5, np.inf]), 150)
+
+    def layer(a):
+        sums = (
+            ops.Cast(ops.MatMulInteger(a, np.ones((1, 150), np.int8)), to=f32)
+            - 128.0
+            - np.float32(np.isinf(factors)) / 2
+        )
+        return ops.QuantizeLinear(sums * factors, np.float32(1), dtype.numpy.type(zero))
+
+    check(layer, a=u8[200, 1])
+
+
 def test_qlinear_companions():
     def layers(a, b):
         first, second, result = ((scales(seed=seed), np.uint8(40 * seed)) for seed in (1, 2, 3))
@@ -221,7 +236,9 @@ def test_scales_along_the_sum_and_float_activations_stay_in_float():
     def layers(x, real):
         return ops.DequantizeLinear(x, scales()) @ stored(x, 20, 20, axis=0), real @ stored(x, 20, 4000, axis=1)
 
-    assert details(check(layers, x=u8[5, 20], real=f32[5, 20])).count("GEMM over packed weights") == 2
+    plan = check(layers, x=u8[5, 20], real=f32[5, 20])
+    assert not any(detail.startswith("int8") for detail in details(plan))
+    assert details(plan).count("elementwise") == 1  # the weights are not dequantised in every run
 
 
 def test_pooling_does_not_move_across_a_negative_scale():

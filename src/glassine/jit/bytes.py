@@ -1,14 +1,18 @@
-"""Dot products of bytes, in the best instructions of each target. All are exact: none saturates."""
+"""Dot products of bytes, and rounding to bytes, in the best instructions of each target."""
 
 from __future__ import annotations
 
 from glassine.dtypes import DType, i8, i16, i32, u8, u16
 from glassine.jit.emitter import emitter
-from glassine.jit.numbers import Number, llvm_type, number
+from glassine.jit.numbers import Number, at_most, llvm_type, number, select
 from glassine.jit.targets import Target
 
 QUAD = 4
 """How many neighbouring bytes make one lane of a dot product."""
+
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_PRESENT_ROUNDING = 4
 
 
 def has_dot(target: Target) -> bool:
@@ -19,7 +23,8 @@ def has_dot(target: Target) -> bool:
 def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False) -> Number:
     """Return `total` plus, in each i32 lane, the products of the four unsigned and the four signed bytes there.
 
-    The factors are registers of any dtype. `small` promises that the unsigned bytes are under 128.
+    No partial sum saturates. The factors are registers of any dtype.
+    `small` promises that the unsigned bytes are under 128.
     """
     target, a, b = emitter().target, unsigned.view(u8), signed.view(i8)
     if target.is_x86:
@@ -45,6 +50,30 @@ def portable_dot(a: Number, b: Number) -> Number:
     return _neighbours(_neighbours((a.to(i16) * b.to(i16)).to(i32)))
 
 
+def round_to_bytes(x: Number, *, zero: int, to: DType) -> Number:
+    """Return saturate(round(x) + zero), with ties to even. NaN gives the least byte. Four registers go fastest."""
+    target, low = emitter().target, 0 if to is u8 else -128
+    x = at_most(x, float(low + 255 - zero))
+    if not target.is_x86 or x.width != QUAD * target.lanes:
+        x = select(x > float(low - zero), x, float(low - zero))
+        return (x + _ROUNDER).view(i32).to(to) + zero
+    a, b, c, d = (_nearest(x.shuffle(range(start, start + target.lanes))) for start in range(0, x.width, target.lanes))
+    shorts = [_call(_x86("packssdw.512", "packssdw", "packssdw.128"), i16, *pair) for pair in ((a, b), (c, d))]
+    pack = "packuswb" if to is u8 else "packsswb"
+    shifted = (part.intrinsic("sadd.sat", zero) for part in shorts)
+    packed = _call(_x86(f"{pack}.512", pack, f"{pack}.128"), to, *shifted)
+    # Each 128 bits were packed apart, and hold four bytes of every register.
+    return packed.view(i32).shuffle([i for first in range(4) for i in range(first, target.lanes, 4)]).view(to)
+
+
+def _nearest(x: Number) -> Number:
+    """Round one x86 register to i32. What is too low for that, and NaN, give the least integer."""
+    if x.width == 16:
+        unmasked = number(0, i32).splat(16), number(0xFFFF, u16), number(_PRESENT_ROUNDING, i32)
+        return _call("x86.avx512.mask.cvtps2dq.512", i32, x, *unmasked)
+    return _call("x86.avx.cvt.ps2dq.256" if x.width == 8 else "x86.sse2.cvtps2dq", i32, x)
+
+
 def _neighbours(x: Number) -> Number:
     return x.shuffle(range(0, x.width, 2)) + x.shuffle(range(1, x.width, 2))
 
@@ -58,8 +87,8 @@ def _signed_dot(total: Number, a: Number, b: Number) -> Number:
     return _call("aarch64.neon.sdot.v4i32.v16i8", i32, total, a, b)
 
 
-def _x86(widest: str, narrower: str) -> str:
-    return {16: f"x86.avx512.{widest}", 8: f"x86.avx2.{narrower}", 4: f"x86.sse2.{narrower}"}[emitter().target.lanes]
+def _x86(avx512: str, avx2: str, sse2: str = "") -> str:
+    return {16: f"x86.avx512.{avx512}", 8: f"x86.avx2.{avx2}", 4: f"x86.sse2.{sse2 or avx2}"}[emitter().target.lanes]
 
 
 def _call(name: str, dtype: DType, *operands: Number) -> Number:

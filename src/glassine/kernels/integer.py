@@ -6,7 +6,7 @@ The work is cut as in `gemm`. An element of a panel is a *quad*: four bytes that
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,7 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
     most_rows, most_panels, streams = _blocking(a, panels, quads, wide)
     blocks, groups, span = dims.ceildiv(rows, most_rows), dims.ceildiv(panels, most_panels), most_panels * wide
     sums = scratch(i32, height(), span)
+    step = target().lanes * (QUAD if y.y.dtype.itemsize == 1 else 2)
     read = a.reader(most_rows, y.shape)
     cost = dims.minimum(rows, most_rows) * span * (quads + y.cycles) // target().lanes
 
@@ -113,8 +114,7 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
         weights = b[tuple(outer)].sliced(0, group * most_panels, used)
         tiles = (count + height() - 1) // height()
         pace = at_most((wide * QUAD + tiles - 1) // tiles, _LINE) if streams else 0
-        for tile in loop(tiles):
-            row, size = split(count, tiles, tile)
+        for tile, row, size in _cover(count, tiles):
             _prefetch(out, row, size)
             left = cut(row, 0, depth)
             if isinstance(left, Pointers):
@@ -126,7 +126,7 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
             multiply = _tile(isinstance(left, Pointers), wide)()
             invoke(multiply, size, *source, weights.address(), used, sums.address(), span, ahead, pace)
             for i in loop(size):
-                for j in lanes(filled, width=2 * target().lanes):
+                for j in lanes(filled, width=step):
                     out[row + i, j] = sums[i, j]
 
 
@@ -138,6 +138,13 @@ def _blocking(a: Rows, panels: Dim, quads: Dim, wide: int) -> tuple[int, int, bo
     fitting = _BLOCK_BYTES // max(dims.estimate(a.footprint, 256), 1)
     rows = min(max(fitting, 64), 204) if streams else 48
     return -(-rows // height()) * height(), -(-count // -(-count // most)), streams
+
+
+def _cover(count: Any, tiles: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Loop over `tiles` nearly equal runs of `count` rows, each with its first row and its length."""
+    each, extra = count // tiles, count % tiles
+    for tile in loop(tiles):
+        yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)
 
 
 def _prefetch(out: Destination, row: Any, size: Any) -> None:

@@ -27,6 +27,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
     products,
     recurrent,
     reduce,
+    requantize,
     resize,
     search,
     transposed,

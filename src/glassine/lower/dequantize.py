@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from glassine import ir, ops
-from glassine.dtypes import TensorType, f32, i8, i32, u8
+from glassine.dtypes import TensorType, f32, i8, u8
 from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
 from glassine.lower.builder import Builder
@@ -16,7 +16,7 @@ from glassine.lower.integer import flipped
 from glassine.lower.prepare import CPU_RULES
 from glassine.lower.table import extra_outputs, lowering, operands
 from glassine.ops.nn.quantization import is_per_tensor
-from glassine.ops.nn.spelling import along, cast, constant, plus, scalar, times
+from glassine.ops.nn.spelling import along, cast, plus, scalar, times
 from glassine.passes.folding import MAX_BYTES
 from glassine.rewrite import Visit, rule
 
@@ -204,60 +204,4 @@ def dequantize_weights(node: Node) -> np.ndarray | None:
     return np.asarray(ir.evaluate(node, [value and value.constant for value in node.inputs])[0], order="C")
 
 
-def _is_scaled_integer(x: Value) -> bool:
-    """Say whether `x` is a sum of constants and of constant multiples of integers, perhaps rectified."""
-    node = x.producer
-    if node.op in (ops.Add, ops.Relu):
-        return x.has_one_use and all(
-            term.constant is not None or _is_scaled_integer(term) for term in operands(node)[:-1]
-        )
-    if node.op is not ops.Mul or not x.has_one_use or operands(node)[1].constant is None:
-        return False
-    source = operands(node)[0].producer
-    while source.op in (ops.Sub, ops.Clip):
-        source = operands(source)[0].producer
-    return source.op is ops.Round or (source.op is ops.Cast and operands(source)[0].dtype.is_integer)
-
-
-def _divided(x: Value, divisor: float) -> Value:
-    if x.constant is not None:
-        return constant(x.constant / np.float32(divisor), x)
-    node, terms = x.producer, operands(x.producer)[:-1]
-    if node.op is ops.Mul:
-        return terms[0] * _divided(terms[1], divisor)
-    return node.op(*(_divided(term, divisor) for term in terms))
-
-
-@rule(lambda x, scale: ops.Round(x / scale), reach=6)
-def merge_scales(x: Value, scale: float, root: Node) -> Value | None:
-    """Requantise with one multiplication for each term, and no division."""
-    if x.dtype is not f32 or not 1e-20 < scale < 1e20 or not x.has_shape or x.rank != root.output.rank:
-        return None
-    return ops.Round(_divided(x, scale)) if _is_scaled_integer(x) else None
-
-
-@rule(ops.Cast, reach=3)
-def skip_bytes(node: Node) -> Value | None:
-    """Whole numbers that are cast to bytes only to be cast back can stay as they are."""
-    narrow = operands(node)[0]
-    if narrow.producer.op is not ops.Cast or not narrow.has_one_use or narrow.dtype not in (u8, i8):
-        return None
-    clipped = operands(narrow.producer)[0]
-    if clipped.dtype is not f32 or node.output.dtype is not f32 or clipped.producer.op is not ops.Clip:
-        return None
-    x, *bounds = _inputs(clipped.producer, 3)
-    limits = np.iinfo(narrow.dtype.numpy)
-    if [bound and _number(bound) for bound in bounds] != [limits.min, limits.max]:
-        return None
-    zero = _number(operands(x.producer)[1]) if x.producer.op is ops.Add else 0
-    rounded = operands(x.producer)[0] if x.producer.op is ops.Add else x
-    return clipped if rounded.producer.op is ops.Round and zero is not None and zero % 1 == 0 else None
-
-
-@rule(lambda x, a, b: (x + a) + b)
-def merge_offsets(x: Value, a: np.ndarray, b: np.ndarray) -> Value | None:
-    """Integers add in any order, so a bias and a zero point's correction are one."""
-    return x + np.add(a, b) if x.dtype is i32 and a.size == b.size == np.broadcast(a, b).size else None
-
-
-CPU_RULES.extend([dequantize_unsigned, read_bytes, dequantize_weights, merge_scales, skip_bytes, merge_offsets])
+CPU_RULES.extend([dequantize_unsigned, read_bytes, dequantize_weights])
