@@ -5,6 +5,7 @@ from native import assert_close, check, feed_for
 import glassine
 from glassine.dtypes import boolean, f32
 from glassine.ir import interpret, trace
+from glassine.jit import target
 from glassine.ops import Concat, IsNaN, Reshape, Shape, Softmax, Transpose, Where
 
 LENGTHS = [{"s": s, "t": t} for s, t in [(1, 1), (5, 7), (16, 16), (77, 140), (197, 300), (0, 3), (3, 0)]]
@@ -48,6 +49,18 @@ def test_rows_with_every_key_masked_keep_their_meaning(low):
 
 def test_weights_that_are_also_an_output_are_not_fused_away():
     assert fused(check(lambda q, k, v: [p := Softmax(scores(q, k)), p @ v], LENGTHS[:2], **HEADS)) == 0
+
+
+@pytest.mark.skipif(not target().has("avx512bf16"), reason="this CPU has no bf16 dot product")
+@pytest.mark.parametrize("depth", [20, 33])
+def test_attention_in_bf16_is_right_to_its_precision(depth):
+    heads = HEADS | {"q": f32[2, 3, "s", depth], "k": f32[2, 3, "t", depth]}
+    graph = trace(lambda q, k, v, m: Softmax(scores(q, k) / 6.0 + m) @ v, **heads, m=f32["s", "t"])
+    model = glassine.compile(graph, precision="bf16")
+    assert "bf16" in model.plan.steps[-1].detail
+    for sizes in LENGTHS:
+        feed = feed_for(graph, sizes)
+        assert_close(model.run(feed)["y"], interpret(graph, feed)["y"], 1e-2)
 
 
 def test_a_nan_spoils_only_its_own_query():

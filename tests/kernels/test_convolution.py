@@ -3,7 +3,7 @@ import pytest
 from native import check, weights
 
 from glassine.dtypes import f32
-from glassine.ops import Conv, ConvTranspose, Relu, Sigmoid
+from glassine.ops import Concat, Conv, ConvTranspose, Relu, Sigmoid
 
 IMAGES = [dict(zip("nhw", run)) for run in [(1, 9, 9), (2, 13, 31), (0, 9, 10), (1, 30, 11)]]
 
@@ -69,3 +69,19 @@ def test_deep_convolutions_are_summed_in_passes():
 @pytest.mark.parametrize("groups", [1, 2, 6])
 def test_weights_may_be_computed(groups):
     check(lambda x, w: Conv(x, w, group=groups, pads=[1] * 4), x=f32[2, 6, 5, 7], w=f32[6, 6 // groups, 3, 2])
+
+
+def test_parts_are_written_straight_into_their_concatenation():
+    def block(x):
+        first = Relu(Conv(x, weights(9, 10, 1, 1)))
+        return Concat(first, Conv(first, weights(20, 9, 3, 3), pads=[1] * 4), Sigmoid(first), axis=1)
+
+    assert "concatenation" not in [step.detail for step in check(block, IMAGES, x=f32["n", 10, "h", "w"])]
+
+
+def test_parts_that_lie_elsewhere_are_copied_beside_those_that_do_not():
+    def block(x):
+        shared = Conv(x, weights(9, 10, 1, 1))
+        return Concat(x, shared, Relu(x), axis=1), Concat(shared, Conv(x, weights(8, 10, 1, 1)), axis=1), shared
+
+    check(block, IMAGES, x=f32["n", 10, "h", "w"])

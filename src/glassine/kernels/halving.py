@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import f32, u16
-from glassine.jit import Tensor, lanes, loop, pinned, scratch
+from glassine.jit import Number, Tensor, lanes, loop, number, pinned, scratch, when
 from glassine.jit.numbers import Index
+from glassine.jit.tensor import memory
 from glassine.kernels import tiles
 from glassine.kernels.gemm import Cut, Stage, runs
+
+_ZIP = [lane + side * pinned.WIDTH for lane in range(pinned.WIDTH) for side in (0, 1)]
 
 
 def pack(b: np.ndarray) -> np.ndarray:
@@ -23,6 +27,27 @@ def pack(b: np.ndarray) -> np.ndarray:
     words = rounded[..., 0::2, :].copy()
     words[..., : b.shape[-2] // 2, :] |= rounded[..., 1::2, :] << 16
     return tiles.pack(words, tiles.width(b.shape[-1])).view(np.float32)
+
+
+def round_rows(x: Tensor, words: Tensor, scale: float = 1.0) -> None:
+    """Round `scale · x[row, depth]` into `words[row]`, two neighbours along the depth to a word."""
+    for i in loop(x.shape[0]):
+        _round_row([(0, x[i])], words[i], x.shape[1], scale)
+
+
+def _round_row(pieces: Iterable[tuple[Any, Tensor]], words: Tensor, depth: Dim, scale: float = 1.0) -> None:
+    halves = memory(words.address(), u16)
+    for start, line in pieces:
+        for j in lanes(line.shape[0]):
+            halves[j + start] = pinned.to_bf16(line[j] * scale)
+    if depth % 2 != 0:
+        with when(number(depth % 2) != 0):
+            halves[depth] = 0
+
+
+def interleave(first: Number, second: Number) -> Number:
+    """Return words that hold the nearest bf16 of two vectors, lane by lane. They pass for f32."""
+    return pinned.to_bf16(first).shuffle(_ZIP, pinned.to_bf16(second)).view(f32)
 
 
 @dataclass(frozen=True)
@@ -35,15 +60,10 @@ class Halving:
     def stage(self, capacity: int) -> Stage:
         depth: Any = self.depth
         words = scratch(f32, capacity, (dims.ceildiv(depth, 32) | 1) * 16)  # type: ignore[operator]
-        halves = Tensor.dense(words.base, u16, (capacity, 2 * words.shape[1]))
 
         def fill(cut: Cut, count: Index) -> None:
             for i in loop(count):
-                for start, line in runs(cut(i, 0, depth)):
-                    for j in lanes(line.shape[0]):
-                        halves[i, j + start] = pinned.to_bf16(line[j])
-                if depth % 2:
-                    halves[i, depth] = 0
+                _round_row(runs(cut(i, 0, depth)), words[i], depth)
 
         def cut(row: Index, start: Index, length: Any) -> tiles.Halves:
             return tiles.Halves(words.sliced(0, row, tiles.ROWS).sliced(1, start, length))

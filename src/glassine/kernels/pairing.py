@@ -8,8 +8,8 @@ pairs two of every three products, keeps both kinds of unit full, and runs at up
 
 The sums mix A with B, so the two must be of one magnitude: the rows and columns of B and the rows of A are scaled by
 powers of two. The error is then that of a plain sum times about three, measured against the norms of the row and the
-column. For weights with many zeros those norms say too little, so they are not paired; nor is a block of rows that holds
-an infinity, a NaN, or a row too large or too small to square.
+column. For weights with many zeros those norms say too little, so they are not paired; nor is a block of rows that
+holds an infinity, a NaN, or a row too large or too small to square.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ from glassine.kernels import tiles
 from glassine.kernels.gemm import Cut, Stage, runs
 
 _ROW_SQUARE = 0.25
-"""The mean square that a row of A is scaled to, where B's is 1. Rows that are all positive pair worse, so they get less."""
+"""The mean square that a row of A is scaled to. It is less than B's 1, since a₀a₁ adds up where A is all positive."""
 _TAME = (1e-30, 1e30)
 _TINY, _MOST_TINY = 2.0**-6, 0.25
 """Weights are paired if no column has more than this share of entries this small. A Gaussian one has 1%."""

@@ -119,6 +119,9 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
     def described(matrix: Tensor) -> tuple[Any, ...]:
         return matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1]
 
+    def layout(matrix: Tensor) -> str:
+        return "rows" if isinstance(matrix.strides[-1], int) and matrix.strides[-1] == 1 else "strided"
+
     c.mark_written()
     match a:
         case Pointers(table, depth):
@@ -127,9 +130,9 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
             for paired in branch(tame):
                 run("pairs" if paired else "rows", *described(matrix))
         case Halves(matrix):
-            run("halves", *described(matrix))
-        case Tensor(strides=(*_, step)):
-            run("rows" if isinstance(step, int) and step == 1 else "strided", *described(a))
+            run(f"{layout(matrix)} halves", *described(matrix))
+        case Tensor():
+            run(layout(a), *described(a))
 
 
 def stride(panel: Any = 0) -> int:
@@ -150,7 +153,7 @@ def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
 
 
 def cover(rows: Index) -> Iterator[tuple[Any, Any, Any]]:
-    """Loop over the fewest tiles, of nearly equal height, that cover `rows`: each one's number, first row and height."""
+    """Loop over the fewest tiles of nearly equal height that cover `rows`: each one's number, first row and height."""
     tiles = (rows + ROWS - 1) // ROWS
     each, extra = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
     for tile in loop(tiles):
@@ -177,7 +180,7 @@ def _products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> Non
 def _halved_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> None:
     loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
     for row, line in zip(sums, lines):
-        element = pinned.broadcast(line.base, k * 4, u * 4)
+        element = line[k + u].splat(target().lanes)
         for column, total in row.items():
             total.set(pinned.dot_bf16(total, element, loaded[column]))
 
@@ -221,7 +224,7 @@ def _tile(form: str, wide: int) -> Callable[[], Code]:
                         prefetch(u)
                     _paired_products(sums, lines, weights, k)
                 return
-            step = _halved_products if form == "halves" else _products
+            step = _halved_products if "halves" in form else _products
             unrolled = depth & -_UNROLL if weights.shape[0] == 1 else 0
             for k in loop(0, unrolled, _UNROLL):
                 for u in range(_UNROLL):
@@ -244,7 +247,7 @@ def _tile(form: str, wide: int) -> Callable[[], Code]:
                     starts = [memory(a)[tap * a_stride + i] for i in range(height)]
                 else:
                     starts = [memory(a, f32).address(panel * a_panel + i * a_stride) for i in range(height)]
-                lines = [Tensor(start, f32, (depth,), (step_or_taps if form == "strided" else 1,)) for start in starts]
+                lines = [Tensor(start, f32, (depth,), (step_or_taps if "strided" in form else 1,)) for start in starts]
                 first = panel * b_stride + tap * depth * wide
                 along(sums, lines, Tensor(b, f32, (count, depth, wide), (b_stride, wide, 1), first))
             for total, index in places:

@@ -19,7 +19,7 @@ from glassine.dims import Dim, Symbol
 from glassine.dtypes import DType, TensorType
 from glassine.guards import Guard
 from glassine.ir import Node, Origin, Value
-from glassine.jit import Tensor
+from glassine.jit import Tensor, target
 from glassine.jit.launch import Launch
 from glassine.kernels.elementwise import copy, write_sizes
 from glassine.kernels.formula import Destination
@@ -38,6 +38,11 @@ class Shared:
     slots: dict[str, Slot] = field(default_factory=dict)
     """Every slot, of whichever plan."""
     prepared: dict[Hashable, tuple[np.ndarray, Any]] = field(default_factory=dict)
+
+    @property
+    def halves(self) -> bool:
+        """Whether our kernels are to multiply in bf16, and can."""
+        return self.precision == "bf16" and target().has("avx512bf16")
 
 
 @dataclass
@@ -74,6 +79,10 @@ class Builder:
         self.slots: dict[str, Slot] = {}
         self.held: dict[Value, str] = {}
         """The slot of each value that has one so far. Constants and sizes get theirs when first read."""
+        self.parts: dict[Value, tuple[Value, int, Dim]] = {}
+        """The values that may be written where a concatenation wants them: its result, the axis and the start."""
+        self.wholes: dict[Value, tuple[str, tuple[int, ...]]] = {}
+        """The slot and the memory order of each concatenation that a part has been written into."""
         self.draft = Draft("", {})
         self._copies: dict[tuple[str, tuple[int, ...]], str] = {}
         self._unclaimed: dict[str, Draft] = {}
@@ -114,6 +123,23 @@ class Builder:
         self.held[value] = name
         self.draft.outputs.append(name)
         return self.tensor(name)
+
+    def place(self, value: Value, order: Sequence[int] | None) -> Tensor | None:
+        """Like `write`, but straight into the concatenation that `value` is a part of, if there is one and it can be.
+
+        The view has gaps. The first part to come decides how the whole lies in memory.
+        """
+        if value not in self.parts:
+            return None
+        whole, axis, start = self.parts[value]
+        order = tuple(range(value.rank) if order is None else order)
+        if whole not in self.wholes:
+            self.wholes[whole] = self._storage(whole.name or self.draft.name, whole.tensor, order, {}), order
+        name, chosen = self.wholes[whole]
+        if chosen != order:
+            return None
+        self.alias(value, self.tensor(name).sliced(axis, start, value.shape[axis]))
+        return self.tensor(self.held[value])
 
     def destination(self, order: Sequence[int] | None = None) -> Destination:
         """For a lowering that `fuses`: like `write` of its output, but through the elementwise nodes that follow."""

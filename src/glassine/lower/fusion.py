@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from glassine import dims, ops
+from glassine.dims import Dim
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
 from glassine.kernels.elementwise import evaluate, memory_order
@@ -19,6 +20,10 @@ from glassine.lower.table import Lowering, lowering, not_computable
 
 _MOST_NODES = 48
 """A longer formula would run out of registers, and take long to compile."""
+
+_WRITING_WITH_GAPS = (ops.Conv, ops.ConvTranspose, ops.MatMul, ops.MaxPool, ops.AveragePool, ops.Resize)
+_THINNEST_PART = 8
+"""Writing a thinner part of a concatenation in place could waste most of each cache line."""
 
 MAPS: dict[str, Callable[[Node, Builder, Destination], bool]] = {}
 """By backend, a function that is offered each formula with no head, and says whether it launched it."""
@@ -76,6 +81,25 @@ def _joinable(node: Node, owner: dict[Node, Group]) -> Group | None:
     return first
 
 
+def concatenated(groups: Sequence[Group], chosen: dict[Node, Lowering | str]) -> dict[Value, tuple[Value, int, Dim]]:
+    """Find the values that can be written straight into a concatenation, each with its result, axis and start."""
+    written = {each.nodes[-1].outputs[0] for each in groups if each.head is None or each.head.op in _WRITING_WITH_GAPS}
+    parts: dict[Value, tuple[Value, int, Dim]] = {}
+    for node in (each.nodes[0] for each in groups if len(each.nodes) == 1):
+        if node.op is not ops.Concat or not isinstance(chosen.get(node), Lowering):
+            continue
+        whole, start = node.output, 0
+        axis = node.attributes["axis"] % whole.rank
+        for part in filter(None, node.inputs):
+            sized = set(dims.symbols_of(*whole.shape)) <= set(dims.symbols_of(*part.shape))
+            alike = all(a == b for i, (a, b) in enumerate(zip(part.shape, whole.shape)) if i != axis)
+            thick = dims.estimate(part.shape[axis]) >= _THINNEST_PART
+            if part in written and sized and alike and thick and node.inputs.count(part) == 1:
+                parts.setdefault(part, (whole, axis, start))
+            start += part.shape[axis]  # type: ignore[assignment]
+    return parts
+
+
 def destination(fused: Group, builder: Builder, order: Sequence[int] | None) -> Destination:
     """Write the group's result, as a formula of what its head stores and of the values that it reads from outside."""
     result = fused.nodes[-1].output
@@ -98,8 +122,9 @@ def destination(fused: Group, builder: Builder, order: Sequence[int] | None) -> 
 
     if fused.head is None:
         order = _follow(operands)
-    y = builder.write(result, order)
-    if fused.head is None:
+    placed = builder.place(result, order)
+    y = placed or builder.write(result, order)
+    if fused.head is None and placed is None:
         for x in operands:
             shares = sum(other.base == x.base for other in operands) == 1
             whole = builder.tensor(x.base).size == y.size and x.dtype.itemsize == y.dtype.itemsize

@@ -36,12 +36,17 @@ def part(y: Destination, axis: int, start: Dim, count: Dim) -> Destination:
 def _concat(node: Node, builder: Builder) -> None:
     parts = [builder.read(value) for value in node.inputs if value is not None and not is_empty(value)]
     axis, start = node.attributes["axis"] % node.output.rank, 0
-    # A part one element thick says nothing of where that axis belongs in memory.
-    leader = max(parts, key=lambda x: (0 not in x.strides, dims.estimate(x.shape[axis])), default=None)
-    y = builder.destination(leader and memory_order(leader))
+    if node.output in builder.wholes:
+        y = Destination(builder.tensor(builder.wholes[node.output][0]))
+        builder.alias(node.output, y.y)
+    else:
+        # A part one element thick says nothing of where that axis belongs in memory.
+        leader = max(parts, key=lambda x: (0 not in x.strides, dims.estimate(x.shape[axis])), default=None)
+        y = builder.destination(leader and memory_order(leader))
     for x in parts:
         block = part(y, axis, start, x.shape[axis])
-        builder.launch(send(replace(x, shape=block.shape), block), "concatenation")
+        if x.base != y.y.base:
+            builder.launch(send(replace(x, shape=block.shape), block), "concatenation")
         start += x.shape[axis]  # type: ignore[assignment]
     if not parts:
         builder.launch(copy(y.y, y.y), "concatenation")

@@ -45,7 +45,9 @@ def emit(graph: Graph, builder: Builder) -> None:
         n: "the reference backend" if backend == "reference" else choose(n, backend) for n in nodes if n not in stepless
     }
     done: dict[Node, Iterable[Step]] = {}
-    for group in fusion.group(nodes, chosen):
+    groups = fusion.group(nodes, chosen)
+    builder.parts = fusion.concatenated(groups, chosen) if backend != "onednn" else {}
+    for group in groups:
         node = group.head or group.nodes[0]
         waits = [step for member in group.nodes for other in member.control_predecessors for step in done[other]]
         first = len(builder.steps)
