@@ -32,7 +32,7 @@ from glassine.onednn.problems import Operation
 from glassine.onednn.site import Site
 from glassine.ops.nn.window import Window, sliding_window, transposed_window
 
-# How work is cut. Every band reads all the weights again, so bands are few; checked on resnet50 and minilm-128.
+# How work is cut. Every band reads all the weights again, so bands are few. `benchmarks backends` measures it.
 _LEAST_FLOPS = 2_000_000
 _BAND_PIXELS = 196
 _MOST_BANDS = 16
