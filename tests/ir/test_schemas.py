@@ -88,6 +88,15 @@ def test_inference_and_validators_see_control_predecessors():
     assert After(graph.add_input("x", f32[3])).type == f32[3]
 
 
+def test_a_rule_is_asked_once_for_equal_nodes_unless_it_looks_at_the_node():
+    asked = []
+    Plain = ir.op(lambda x, *, k=0: asked.append(k) or x, name="Plain")
+    Nosy = ir.op(lambda x: f32[len(ir.current_node().inputs[0].name)], name="Nosy")
+    graph = ir.trace(lambda a, bc: [Nosy(a), Nosy(bc), Plain(a), Plain(bc), Plain(a, k=1)], a=f32[7], bc=f32[7])
+    assert [value.shape for value in graph.outputs.values()] == [(1,), (2,), (7,), (7,), (7,)]
+    assert asked == [0, 1]
+
+
 def test_an_operator_is_a_type_rule_and_a_numpy_function():
     @ir.op(domain="mine")
     def Repeat(x, *, times=2):

@@ -164,7 +164,7 @@ def schema_of(signature: Callable[..., Any], **fields: Any) -> Schema:
     attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in ports)
     least = sum(p.default is p.empty and p.kind is not p.VAR_POSITIONAL for p in ports)
-    read = {
+    read: dict[str, Any] = {
         "inputs": (least, None if variadic else len(ports)),
         "input_names": tuple(p.name for p in ports),
         "required": tuple(p.name for p in attributes if p.default is p.empty),

@@ -16,7 +16,7 @@ def has_side_effects(node: Node) -> bool:
     """Say whether `node`, or a node in one of its regions, does more than compute its outputs."""
     if node.op.has("side_effects"):
         return True
-    regions = node.attributes and node.regions
+    regions = node.regions if node.attributes else []
     return bool(regions) and any(has_side_effects(inner) for region in regions for inner in region)
 
 

@@ -7,7 +7,7 @@ becomes a guard on the node, which the runtime checks before native code relies 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,11 @@ class Facts:
     """Whether rules may bet on the common case. Only a compiled plan, which checks the bets, may."""
     equal: dict[Atom, Dim] = field(default_factory=dict)
     """Atoms that guards have shown to equal simpler sizes."""
+    answers: dict[Hashable, tuple[list[Any], list[Guard]]] = field(default_factory=dict, repr=False, compare=False)
+    """The types and guards that rules have given, by question: a model repeats its layers, and inference its rounds."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Facts, (self.optimistic, self.equal)
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Scope:
     facts: Facts
     guards: list[Guard] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)
+    saw_node: bool = False
+    """Whether the rule asked for the node, so that its answer may not hold for another with the same inputs."""
 
 
 scope: ContextVar[Scope] = ContextVar("scope")
@@ -48,7 +55,9 @@ _serial = itertools.count()
 
 def current_node() -> Node:
     """Return the node whose type rule is running."""
-    return scope.get().node
+    active = scope.get()
+    active.saw_node = True
+    return active.node
 
 
 def fresh() -> Dim:

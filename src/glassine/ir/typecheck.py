@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from glassine import dims
-from glassine.dtypes import TensorType, Type, UnknownRank, boolean
+from glassine.dtypes import DType, TensorType, Type, UnknownRank, boolean
 from glassine.errors import GlassineError, SchemaError, ShapeError
 from glassine.guards import describe_problem
 from glassine.ir.op import Op, Schema
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 MAX_TRACKED = 64
 """The contents of a computed tensor are tracked up to this many elements: enough for shapes, axes and pads."""
+
+_PLAIN = frozenset([int, float, bool, str, tuple, DType, type(None)])
 
 # What a type rule raises when a file gives it an attribute or an input of the wrong kind.
 _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -84,18 +86,41 @@ def infer_outputs(node: Node, facts: Facts) -> list[Type | None]:
     inputs = [value and value.type for value in node.inputs]
     if schema.infer is None or any(value is not None and value.type is None for value in node.inputs):
         return [value.type for value in node.outputs] or [None] * node.attributes.get("outputs", 1)
-    active = Scope(node, facts)
-    types = apply_rule(active, inputs)
+    active, question = Scope(node, facts), _question(node, inputs, facts)
+    if question in facts.answers:
+        types, active.guards = facts.answers[question]
+    else:
+        types = apply_rule(active, inputs)
+        if node.inputs and node.op.is_pure and all(map(_is_worth_tracking, types)) and not node.regions:
+            types = _with_contents(node, inputs, types)
+        if question is not None and not active.symbols and not active.saw_node:
+            facts.answers[question] = types, active.guards
     node.symbols = tuple(active.symbols)
     node.guards = ()
     if active.guards:
         where, operands = str(node), tuple(_operands(node, inputs))
         node.guards = tuple(replace(guard, where=where, operands=operands) for guard in active.guards)
-    if node.inputs and node.op.is_pure and all(map(_is_worth_tracking, types)) and not node.regions:
-        types = _with_contents(node, inputs, types)
     if facts.equal:
-        types = [t.substitute(facts.equal) if isinstance(t, TensorType) and _is_symbolic(t) else t for t in types]
-    return types
+        return [t.substitute(facts.equal) if isinstance(t, TensorType) and _is_symbolic(t) else t for t in types]
+    return list(types)
+
+
+def _question(node: Node, inputs: Sequence[Type | None], facts: Facts) -> Hashable | None:
+    """Return all that the types of `node` depend on, or `None` if that is unknown or too large to keep."""
+    if not inputs or not node.op.is_pure or node.op.domain:
+        return None
+    question: list[Hashable] = [node.op, facts.optimistic, len(node.outputs)]
+    for t in inputs:
+        if not isinstance(t, TensorType) or t.contents is None:
+            question.append(t)
+        elif t.contents.size > MAX_TRACKED:
+            return None
+        else:
+            contents = tuple(t.contents.flat) if t.contents.dtype.hasobject else t.contents.tobytes()
+            question.append((t.dtype, t.known_shape, contents))
+    if not _PLAIN.issuperset(map(type, node.attributes.values())):
+        return None
+    return *question, repr(node.attributes)
 
 
 def apply_rule(active: Scope, inputs: Sequence[Type | None]) -> list[Any]:

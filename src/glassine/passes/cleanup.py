@@ -33,7 +33,7 @@ def remove_unused_captures(node: Node, visit: Visit) -> None:
         for value in [region.inputs[i] for i in unused]:
             region.erase(value.producer)
         region.captures -= len(unused)
-    producers = [value.producer for i in unused if (value := node.inputs[i])]
+    producers = [captured.producer for i in unused if (captured := node.inputs[i])]
     node.set_inputs(value for i, value in enumerate(node.inputs, -len(node.inputs)) if i not in unused)
     visit.record(node)
     visit.touch(producers)

@@ -50,7 +50,7 @@ def _operands(node: Node) -> Hashable:
     return frozenset(node.inputs) if len(node.inputs) == 2 and node.op.has("commutative") else node.inputs
 
 
-def _fingerprint(attribute: Any) -> Hashable:
+def _fingerprint(attribute: Any) -> Any:
     if isinstance(attribute, np.ndarray):
         sample = attribute if attribute.size <= _SAMPLE else attribute.flat[:: attribute.size // _SAMPLE + 1]
         return attribute.dtype, attribute.shape, tuple(sample.flat) if sample.dtype == object else sample.tobytes()

@@ -59,7 +59,7 @@ def _normalize(result: Value, d: Value, variance: Value, epsilon: float) -> Valu
         return "the fused operator computes in f32, with an epsilon that is not negative"
     if not square.has_one_use:
         return f"the result of {square.producer} is needed elsewhere too"
-    gain: Any = np.ones(d.shape[axis:], d.dtype.numpy)  # type: ignore[type-var]
+    gain: Any = np.ones(d.shape[axis:], d.dtype.numpy)
     x, mean = d.producer.inputs if d.producer.op is Sub else (None, None)
     is_private = not d.exports and set(d.consumers) <= {square.producer, result.producer}
     if x and mean and _operand(mean, ReduceMean) is x and _first_of_last_axes(mean.producer) == axis and is_private:

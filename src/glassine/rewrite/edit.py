@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from glassine.errors import GraphError
 from glassine.ir import Input, Node, Origin, Value
@@ -94,7 +95,7 @@ def erase(node: Node) -> None:
     """Take an unused node out of its graph. What a Transpose held can still be had from its input."""
     assert node.graph is not None
     if node.op.name == "Transpose" and not node.op.domain and node.inputs and (source := node.inputs[0]):
-        perm = node.attributes.get("perm")
+        perm: Any = node.attributes.get("perm")
         if perm is None and source.has_shape:
             perm = range(source.rank)[::-1]
         for name, restore in node.output.origins.items() if perm is not None else ():

@@ -112,7 +112,7 @@ class _PatternRule(Rule):
                 return
         if failures and not matched:
             progress, reason = max(failures, key=lambda failure: failure[0])
-            if 2 * progress > len(self.inner):
+            if progress > 1 and 2 * progress > len(self.inner):  # more than its root, and about half of the rest
                 visit.decline(node, reason)
 
     def _find_escape(self, root: Node, bound: Bindings) -> str | None:

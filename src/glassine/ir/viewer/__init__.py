@@ -83,7 +83,9 @@ def draw(graph: Graph, title: str) -> tuple[Picture, dict[Node, int]]:
 
 def _facts(node: Node) -> dict[str, list[str]]:
     def port(value: Value) -> str:
-        return f"{value.name or '(unnamed)'}: {value.type or '?'}" + (", constant" * (value.constant is not None))
+        return f"{value.name or '(unnamed)'}: {value.type or '?'}" + (
+            ", constant" * (value.producer.op.name == "Constant")
+        )
 
     inputs, outputs = ([port(value) for value in side if value is not None] for side in (node.inputs, node.outputs))
     return {"Inputs": inputs, "Outputs": outputs, "Attributes": describe_attributes(node)}

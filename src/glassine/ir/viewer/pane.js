@@ -20,7 +20,7 @@ class Pane {
     const items = tree.shown();
     const ids = new Map(items.map((item, index) => [item, `n${index}`]));
     const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
-    graph.setGraph({ nodesep: 14, edgesep: 8, ranksep: 26, marginx: 16, marginy: 16, ranker: "tight-tree" });
+    graph.setGraph({ nodesep: 14, edgesep: 8, ranksep: 34, marginx: 16, marginy: 16 });
     for (const item of items) {
       const width = 20 + 6.8 * largest(this.captions(item).map((caption) => caption.length));
       graph.setNode(ids.get(item), tree.opened.has(item) ? {} : { width, height: 38 });
