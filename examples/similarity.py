@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable
 
 import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 import glassine
 from glassine import ops
@@ -27,12 +29,9 @@ SENTENCES = [
 Feed = dict[str, np.ndarray]
 
 
-def minilm() -> tuple[str, Callable[[list[str]], Feed]]:
-    """Fetch the model, and return its file and its tokenizer."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+def minilm(model_file: str, tokenizer_file: str) -> tuple[str, Callable[[list[str]], Feed]]:
+    """Return the model and its tokenizer."""
+    tokenizer = Tokenizer.from_file(tokenizer_file)
     tokenizer.enable_padding()
     tokenizer.enable_truncation(LONGEST)
 
@@ -44,7 +43,7 @@ def minilm() -> tuple[str, Callable[[list[str]], Feed]]:
             "token_type_ids": np.array([row.type_ids for row in rows]),
         }
 
-    return hf_hub_download(REPOSITORY, "onnx/model.onnx"), tokenize
+    return model_file, tokenize
 
 
 def trigrams() -> tuple[glassine.Graph, Callable[[list[str]], Feed]]:
@@ -67,13 +66,15 @@ def trigrams() -> tuple[glassine.Graph, Callable[[list[str]], Feed]]:
 
 
 def main(sentences: list[str]) -> None:
+    print(f"Fetching {REPOSITORY} (90 MB, the first time only).", flush=True)
     try:
-        print(f"Fetching {REPOSITORY} (90 MB, the first time only).", flush=True)
-        source, tokenize = minilm()
+        files = [hf_hub_download(REPOSITORY, name) for name in ("onnx/model.onnx", "tokenizer.json")]
     except Exception as error:  # the errors of the hub's HTTP client share no base class
         print(f"The model hub is out of reach ({type(error).__name__}).")
         print("Running a small built-in model instead, which compares spelling and not meaning.")
         source, tokenize = trigrams()
+    else:
+        source, tokenize = minilm(*files)
 
     began = time.perf_counter()
     model = glassine.compile(source)
