@@ -223,6 +223,8 @@ def test_other_sizes_from_data():
         model(weights(1, 3), sizes)
     for sizes in [(2, 2), (-1, 3), (2, 4), (2**47, 3)]:
         model.refuses(weights(1, 3), sizes)
+    for sizes in [(2**47, 0, 2**47), (2**47, 2**47, 2), (2**20, 2**20, 2)]:
+        Native(lambda sizes: ops.ConstantOfShape(sizes), sizes=i64[3]).refuses(sizes)
     split = Native(lambda x, sizes: ops.Split(x, sizes, outputs=2), x=f32[5], sizes=i64[2])
     split(weights(5), (2, 3))
     split.refuses(weights(5), (-2, 7), match="size -2")
@@ -283,3 +285,19 @@ def test_an_explicit_cast_still_rounds():
 
 def test_a_size_of_zero_in_the_file_launches_nothing():
     check(lambda x: [x @ weights(4, 3), ops.Softmax(x), ops.Pad(x, [0, 1, 0, 1])], x=f32[0, 4])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.NonZero(ops.Expand(ops.ReduceSum(x), [2**32, 2**32])),
+        lambda x: ops.ReduceSum(ops.Expand(x, [2**40, 2**40, 4])),
+        lambda x: ops.Softmax(ops.Expand(x, [2**62, 0, 2**62, 4]), axis=0),
+        lambda x: ops.Resize(ops.Expand(x, [2**62, 4]), None, None, [3, 4], mode="linear"),
+        lambda x: ops.Pad(x, [MOST, MOST]),
+        lambda x: ops.Tile(x, [2**62]),
+    ],
+)
+def test_sizes_in_the_file_that_overflow_are_refused(function):
+    with pytest.raises(GlassineError):
+        glassine.compile(trace(function, x=f32["n"])).run({"x": weights(4)})

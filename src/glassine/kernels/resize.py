@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from glassine.dims import Dim
 from glassine.dtypes import f64
@@ -54,16 +54,20 @@ class Taps:
     indices: Tensor
     weights: Tensor | None = None
 
+    @property
+    def count(self) -> int:
+        """The number of taps."""
+        return cast(int, self.indices.shape[0])
+
     def at(self, output: Any) -> list[tuple[Any, Any]]:
         """Return the index and the weight of each tap."""
-        count: Any = self.indices.shape[0]
-        return [(self.indices[tap, output], self.weights and self.weights[tap, output]) for tap in range(count)]
+        return [(self.indices[tap, output], self.weights and self.weights[tap, output]) for tap in range(self.count)]
 
 
 @kernel
 def tabulate(taps: Taps, size: Dim, line: Line, shape: Filter | None) -> None:
     """Fill the tables for an axis of `size`. Whatever the line, each index lies within it."""
-    for o in parallel(taps.indices.shape[1], cost=20 * taps.indices.shape[0]):
+    for o in parallel(taps.indices.shape[1], cost=20 * taps.count):
         place = number(o) * line.rise + line.base + line.run
         left = place // line.run - 1
         if shape is None or taps.weights is None:
@@ -91,8 +95,8 @@ def resample(x: In, tables: tuple[Taps | None, ...], y: Destination) -> None:
     def taps(table: Taps | None, output: Any) -> list[tuple[Any, Any]]:
         return [(output, None)] if table is None else table.at(output)
 
-    reads = math.prod(table.indices.shape[0] for table in tables if table)  # type: ignore[type-var]
-    for row, start, count in spans(y.shape, y.cycles + reads * (2 if tables[-1] is None else 20)):  # type: ignore[operator]
+    reads = math.prod(table.count for table in tables if table)
+    for row, start, count in spans(y.shape, y.cycles + reads * (2 if tables[-1] is None else 20)):
         corners = list(itertools.product(*map(taps, tables, row)))
         rows = [(x[tuple(i for i, _ in corner)], _product(w for _, w in corner)) for corner in corners]
         for j in lanes(count):

@@ -91,8 +91,11 @@ class Fibres:
     """The number of elements in a vector."""
 
     @staticmethod
-    def arrange(tensors: Sequence[Tensor], axes: Sequence[int]) -> tuple[Fibres, list[Tensor]]:
-        """Return the walk along `axes` that suits the memory of the first of `tensors`, and their views for it."""
+    def arrange(tensors: Sequence[Tensor], axes: Sequence[int], vectors: int = 4) -> tuple[Fibres, list[Tensor]]:
+        """Return the walk along `axes` that suits the memory of the first of `tensors`, and their views for it.
+
+        A step along a fibre takes this many `vectors`: more hide the latency of a fold, fewer waste less on the tail.
+        """
         order = memory_order(tensors[0])
         kept, along = [a for a in order if a not in axes], [a for a in order if a in axes]
         views = coalesce([x.transposed(*along, *kept) for x in tensors], keep=len(kept))
@@ -100,7 +103,8 @@ class Fibres:
         views = coalesce([x.transposed(*range(depth, x.rank), *range(depth)) for x in views], keep=depth)
         x = views[0]
         across = _remoteness(x, -depth - 1) < _remoteness(x, -1)
-        return Fibres(x.shape[:-depth], x.shape[-depth:], across, wide(x.shape[-depth - 1 if across else -1])), views
+        width = wide(x.shape[-depth - 1]) if across else wide(x.shape[-1], vectors)
+        return Fibres(x.shape[:-depth], x.shape[-depth:], across, width), views
 
     @property
     def tasks(self) -> Shape:

@@ -49,7 +49,7 @@ def _(kernel: Kernel[Any], node: Node, inputs: Sequence[Any], types: Sequence[An
     if not types or not all(isinstance(found, TensorType) and found.is_static for found in types):
         raise SchemaError("a kernel needs a type rule that gives the size of each result")
     results = [np.zeros(found.shape, found.dtype.numpy) for found in types[: len(node.outputs)]]
-    given = [None if x is None else np.require(x, requirements="CA") for x in inputs]
+    given = [None if x is None else np.require(x, requirements=["C", "A"]) for x in inputs]
     arrays = {str(index): x for index, x in enumerate((*given, *results)) if x is not None}
     tensors = {name: Tensor.dense(name, DType.of(x.dtype), x.shape) for name, x in arrays.items()}
     operands: list[Any] = [tensors.get(str(index)) for index in range(len(given) + len(results))]

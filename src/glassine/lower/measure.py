@@ -110,7 +110,7 @@ def _measure_first(node: Node, builder: Builder) -> None:
         found = {symbol: size for dim, size in pairs if (symbol := dims.as_symbol(dim)) in wanted}
         sizes = builder.stash(i64, len(found))
         builder.launch(write_sizes.launch(sizes, tuple(found.values())), "sizes of the result")
-        bind(list(found), sizes, builder)  # type: ignore[arg-type]
+        bind(list(found), sizes, builder)
         how = choose(node, "jit")
         assert isinstance(how, Lowering)
         how.emit(node, builder)

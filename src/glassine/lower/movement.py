@@ -42,12 +42,12 @@ def _concat(node: Node, builder: Builder) -> None:
     else:
         # A part one element thick says nothing of where that axis belongs in memory.
         leader = max(parts, key=lambda x: (0 not in x.strides, dims.estimate(x.shape[axis])), default=None)
-        y = builder.destination(leader and memory_order(leader))
+        y = builder.destination(memory_order(leader) if leader else None)
     for x in parts:
         block = part(y, axis, start, x.shape[axis])
         if x.base != y.y.base:
             builder.launch(send(replace(x, shape=block.shape), block), "concatenation")
-        start += x.shape[axis]  # type: ignore[assignment]
+        start += x.shape[axis]
     if not parts:
         builder.launch(copy(y.y, y.y), "concatenation")
 

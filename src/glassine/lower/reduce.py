@@ -27,6 +27,9 @@ _PIECE = 1024
 
 _FEW_TASKS = 8
 
+_EXP_VECTORS = 2
+"""Exponentials keep the CPU busy without further overlap. Chosen on rows of 197, as in ViT."""
+
 
 def _axes(node: Node) -> Any:
     x, axes = (value and value.tensor for value in (*node.inputs, None)[:2])
@@ -99,7 +102,7 @@ def _in_pieces(x: Tensor, fibres: Fibres, how: str, dtype: DType, builder: Build
 def _softmax(node: Node, builder: Builder) -> None:
     x = builder.read(node.inputs[0])
     y = builder.write(node.output, memory_order(x))
-    fibres, (x, y) = Fibres.arrange([x, y], [node.attributes["axis"] % x.rank])
+    fibres, (x, y) = Fibres.arrange([x, y], [node.attributes["axis"] % x.rank], _EXP_VECTORS)
     builder.launch(softmax.launch(x, y, fibres), "softmax", 4 * x.size)
 
 
@@ -107,7 +110,7 @@ def _softmax(node: Node, builder: Builder) -> None:
 def _log_softmax(node: Node, builder: Builder) -> None:
     x = builder.read(node.inputs[0])
     y = builder.destination(memory_order(x))
-    fibres, (x, *tensors) = Fibres.arrange([x, *y.tensors], [node.attributes["axis"] % x.rank])
+    fibres, (x, *tensors) = Fibres.arrange([x, *y.tensors], [node.attributes["axis"] % x.rank], _EXP_VECTORS)
     builder.launch(log_softmax.launch(x, y.over(tensors), fibres), "log softmax", 4 * x.size)
 
 

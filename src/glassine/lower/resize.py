@@ -78,7 +78,8 @@ def _resize(node: Node, builder: Builder) -> None:
     x, scales = as_bits(builder.read(node.inputs[0])), _scales(node)
     order = memory_order(x)
     y = builder.destination(order).transposed(*order).viewed(as_bits)
-    x, tables, reads = x.transposed(*order), {}, 1
+    x, reads = x.transposed(*order), 1
+    tables: dict[int, Taps] = {}
     for place, axis in enumerate(order):
         if axis not in scales:
             continue
@@ -88,7 +89,8 @@ def _resize(node: Node, builder: Builder) -> None:
             between = builder.temporary(x.dtype, *y.shape[:place], *x.shape[place:])
             _resample(x, tables, Destination(between), builder)
             x, tables, reads = between, {}, 1
-        tables[place] = Taps(builder.temporary(i64, count, output), shape and builder.temporary(x.dtype, count, output))
+        weights = builder.temporary(x.dtype, count, output) if shape else None
+        tables[place] = Taps(builder.temporary(i64, count, output), weights)
         builder.launch(tabulate.launch(tables[place], size, _line(node, size, output, *scales[axis]), shape))
         reads *= count
     if tables:

@@ -44,7 +44,8 @@ def _top(node: Node, builder: Builder) -> None:
 def _count(x: Tensor, node: Node, builder: Builder) -> None:
     """Make the number of elements of `x` that are not zero known, as the node's one data-dependent size."""
     count = builder.stash(i64, 1)
-    builder.launch(count_nonzero.launch(*coalesce([x.transposed(*memory_order(x))]), count), "count")
+    (x,) = coalesce([x.transposed(*memory_order(x))])
+    builder.launch(count_nonzero.launch(x, count), "count")
     bind(node.symbols, count, builder)
 
 

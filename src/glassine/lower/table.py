@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from glassine.dims import MAX_SIZE
 from glassine.dtypes import f32
 from glassine.ir import Node, Op, Value
 from glassine.jit.numbers import is_native
@@ -60,6 +62,8 @@ def choose(node: Node, backend: str) -> Lowering | str:
     reason = f"{node.op} has no native kernel"
     if not all(value.has_shape for value in operands(node)):
         return "an operand is not a tensor of known rank"
+    if any(math.prod(n for n in value.shape if isinstance(n, int) and n) > MAX_SIZE for value in operands(node)):
+        return "an operand has more elements than kernels count"
     candidates = _table.get(node.op) or _table.get(type(node.op.kernels.get("cpu")), [])
     for candidate in sorted(candidates, key=lambda candidate: candidate.backends != (backend,)):
         if not candidate.backends or backend in candidate.backends:

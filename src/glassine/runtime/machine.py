@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import functools
 import time
 from typing import Any
@@ -182,6 +183,8 @@ class Machine:
         tensor = slot.view or slot.type
         assert isinstance(tensor, Tensor | TensorType)
         shape, dtype = list(map(self.evaluate, tensor.shape)), tensor.dtype.numpy
+        if math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
+            raise ShapeError(f'"{name}" has the shape {shape}, which is too large for an array')
         if 0 in shape:
             view = np.empty(shape, dtype)
         elif slot.view is None:
