@@ -1,6 +1,7 @@
 """Good manners in a server."""
 
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -177,6 +178,28 @@ def test_ctrl_c_stops_a_run_and_leaves_the_model_usable(backend, executor):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert model.run({"trips": 50, "x": [0]})["y"] == 50
+
+
+def test_an_interrupt_at_any_line_of_a_run_leaves_the_model_usable():
+    model, feed, previous = glassine.compile(dense()), {"x": rows()}, sys.gettrace()
+
+    def interrupt(frame, event, argument):
+        if next(countdown) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for lines in itertools.count():
+        assert_dense(model)
+        countdown = itertools.count(lines, -1)
+        sys.settrace(interrupt)
+        try:
+            model.run(feed)
+            break
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.settrace(previous)
+    assert lines > 20
 
 
 @backends

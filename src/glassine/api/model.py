@@ -10,6 +10,7 @@ from glassine.api.options import Options
 from glassine.api.pickling import Parcel
 from glassine.api.recipe import Compiled, Recipe
 from glassine.api.steps import ModelOperator, Relay
+from glassine.errors import GlassineError
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import LostBet
 from glassine.runtime.observers import Observable, Observer, checked
@@ -28,9 +29,12 @@ class _Variant:
         except IndexError:
             executor = Executor(self.program, threads=self.options.threads, memory_limit=self.options.memory_limit)
         try:
-            return executor.call(inputs, timeout, observers)
-        finally:
+            results = executor.call(inputs, timeout, observers)
+        except GlassineError:  # anything else may come from a signal, at any line, so that executor is not used again
             self.idle.append(executor)
+            raise
+        self.idle.append(executor)
+        return results
 
 
 class Model(Observable):

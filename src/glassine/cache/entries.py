@@ -1,8 +1,8 @@
 """One compiled model on disk: a fixed head, a description, a pickle, then the arrays.
 
 Each part has a checksum. That of the arrays, which may be gigabytes, is checked only if the file is not *sealed*: its
-time of modification has a mark in the nanoseconds, which any write removes and which differs after a restart, in which
-unwritten pages may have been lost. The seconds say when it was last used.
+time of modification has a mark in its last six digits, which any write removes and which differs after a restart, in
+which unwritten pages may have been lost. The rest of that time says when it was last used.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ MAPPED = 1 << 20
 """Smaller data is read instead: a mapping holds a file descriptor."""
 
 _MAGIC, _LAYOUT = b"glassin1", struct.Struct("<8s6Q")
-_SECOND = 1_000_000_000
+_MILLISECOND = 1_000_000
 
 
 class Entry(NamedTuple):
@@ -98,7 +98,7 @@ class Reader:
             data = aligned(head.data)
             data[:] = np.frombuffer(self._read(head.data, head.data_sum), np.uint8)
         else:
-            is_sealed = self._status.st_mtime_ns % _SECOND == _mark(head)
+            is_sealed = self._status.st_mtime_ns % _MILLISECOND == _mark(head)
             if not is_sealed and _checksum(iter(lambda: file.read(HUGE_PAGE), b"")) != head.data_sum:
                 raise Damaged
             data = _mapped(file)[head.data_start :]
@@ -164,13 +164,13 @@ def _checksum(chunks: Iterable[bytes]) -> int:
 
 
 def _seal(file: BinaryIO, head: _Head) -> None:
-    moment = int(time.time()) * _SECOND + _mark(head)
+    moment = time.time_ns() // _MILLISECOND * _MILLISECOND + _mark(head)
     with contextlib.suppress(OSError):  # on a read-only disk, the check is made every time
         os.utime(file.fileno(), ns=(moment, moment))
 
 
 def _mark(head: _Head) -> int:
-    return zlib.crc32(_boot() + _LAYOUT.pack(*head)) % _SECOND
+    return zlib.crc32(_boot() + _LAYOUT.pack(*head)) % _MILLISECOND
 
 
 def _boot() -> bytes:

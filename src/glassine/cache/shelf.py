@@ -11,6 +11,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from glassine.cache import digests, files, toolchain
 from glassine.cache.entries import Reader, write
 from glassine.cache.image import Image
@@ -131,4 +133,4 @@ def _is_plain(value: Any) -> bool:
     """Say whether `repr` tells all there is to know about `value`."""
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))
+    return type(value) in (str, int, float, bool, type(None)) or isinstance(value, np.integer)
