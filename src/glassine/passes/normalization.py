@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, cast
 
 import numpy as np
 
 from glassine.dtypes import bf16, f16, f32
 from glassine.ir import Node, Op, Value
 from glassine.ops import Add, Div, LayerNormalization, Mul, Pow, Reciprocal, ReduceMean, RMSNormalization, Sqrt, Sub
-from glassine.ops.common import integers
+from glassine.ops.common import Axes, integers
 from glassine.passes.algebra import is_all
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
+
+_MAX_GAIN = 1 << 22  # elements; a file can declare any size at no cost
 
 
 @rule(Div, Mul)
@@ -59,7 +62,9 @@ def _normalize(result: Value, d: Value, variance: Value, epsilon: float) -> Valu
         return "the fused operator computes in f32, with an epsilon that is not negative"
     if not square.has_one_use:
         return f"the result of {square.producer} is needed elsewhere too"
-    gain: Any = np.ones(d.shape[axis:], d.dtype.numpy)
+    if math.prod(row := cast(Axes, d.shape[axis:])) > _MAX_GAIN:
+        return "a gain of ones for rows this long would take too much memory"
+    gain: Any = np.ones(row, d.dtype.numpy)
     x, mean = d.producer.inputs if d.producer.op is Sub else (None, None)
     is_private = not d.exports and set(d.consumers) <= {square.producer, result.producer}
     if x and mean and _operand(mean, ReduceMean) is x and _first_of_last_axes(mean.producer) == axis and is_private:
