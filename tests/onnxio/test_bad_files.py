@@ -142,12 +142,18 @@ def test_a_tensor_whose_bytes_do_not_fit_its_shape(shape, message):
         ("y = Neg(x) y = Abs(x)", GraphError, '"y" is produced twice'),
         ("[q] y = Concat <axis = 0.0> (x, x)", ModelError, 'Concat "q": its attribute "axis" must be an integer'),
         ("[q] y = Transpose <perm = 0> (x)", ModelError, '"perm" must be a list of integers'),
+        ("[q] unused = Or(x) y = Neg(x)", GlassineError, 'Or "q" has 1 inputs'),
         ("[q] y = Add(x)", GlassineError, 'Add "q" has 1 inputs'),
     ],
 )
 def test_a_graph_that_is_not_well_formed(nodes, error, message):
     with pytest.raises(error, match=message):
         glassine.load(parse(f"net (float[2] x) => (float[2] y) {{ {nodes} }}"))
+
+
+def test_an_ill_typed_node_that_nothing_needs_never_reaches_a_pass():
+    graph = glassine.load(parse("net (float[2] x) => (y) { a = Concat <axis = 5> (x, x) b = Abs(a) y = Neg(x) }"))
+    assert [node.op.name for node in graph] == ["Input", "Neg"]
 
 
 def test_an_opset_from_the_future():

@@ -270,3 +270,9 @@ def test_loading_and_saving_do_not_import_onnx(source):
     script = "import sys, glassine as g; g.save(g.optimize(g.load(sys.argv[1])), sys.argv[1]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script, source], capture_output=True, text=True, check=True).stdout
     assert {"onnx", "ml_dtypes"}.isdisjoint(modules.split())
+
+
+def test_an_old_label_encoder_moves_to_the_version_that_can_say_it():
+    text = 'net (string[2] x) => (int64[2] y) { y = ai.onnx.ml.LabelEncoder <classes_strings = ["a", "b"]> (x) }'
+    result = written(onnxio.read(parse(text, extra=', "ai.onnx.ml": 1')))
+    assert in_onnxruntime(result, {"x": np.array(["b", "a"], object)})["y"].tolist() == [1, 0]

@@ -16,7 +16,7 @@ from glassine.errors import ModelError, UnsupportedError
 from glassine.ir.op import Op
 from glassine.onnxio import proto
 from glassine.onnxio.proto import AttributeProto, Dimension, GraphProto, SparseTensorProto, TensorProto, TypeProto
-from glassine.onnxio.tensors import MAX_RANK
+from glassine.onnxio.tensors import MAX_RANK, densify
 from glassine.onnxio.wire import MAX_NESTING
 
 ELEMENT_TYPES = frozenset({"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision"})
@@ -29,6 +29,7 @@ _FIELDS = {
     SPARSES: "sparse_tensors", TYPES: "type_protos",
 }  # fmt: skip
 _LISTS = {FLOAT: FLOATS, INT: INTS, STRING: STRINGS, TENSOR: TENSORS, GRAPH: GRAPHS, SPARSE: SPARSES, TYPE: TYPES}
+_LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 _ANNOTATIONS = {
     "int": INT, "Axes": INTS, "Ints": INTS, "Sequence[int]": INTS, "tuple[int, ...]": INTS,
     "float": FLOAT, "Floats": FLOATS, "Sequence[float]": FLOATS, "tuple[float, ...]": FLOATS,
@@ -121,6 +122,19 @@ def _read_element(held: Any) -> Any:
     if isinstance(held, TypeProto):
         return read_type(held, "type") or held
     return held.array if isinstance(held, TensorProto) else held
+
+
+def read_literal(attributes: dict[str, Any]) -> np.ndarray:
+    """Return the tensor of a Constant node, which has eight ways to give it."""
+    if len(attributes) != 1:
+        raise ModelError(f"it must have exactly one attribute, but has {len(attributes)}")
+    ((name, held),) = attributes.items()
+    if isinstance(held, np.ndarray | SparseTensorProto):
+        return held if isinstance(held, np.ndarray) else densify(held)
+    dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
+    if any(isinstance(x, str) != (dtype is object) for x in (held if isinstance(held, tuple) else (held,))):
+        raise ModelError(f'its attribute "{name}" is of another kind than its name says')
+    return np.array(held, dtype)
 
 
 def has_default(op: Op, name: str, value: Any) -> bool:

@@ -41,12 +41,14 @@ def record(
     """Describe the `nodes` that the call `source` became, unless it is of a kind that stays inlined."""
     if source.overload or any(node.regions for node in nodes) or any(a.g for a in source.attribute):
         return None
-    places = {value: (_ARGUMENT, index) for index, value in enumerate(arguments) if value is not None}
+    places: dict[Value | None, Place] = {
+        value: (_ARGUMENT, index) for index, value in enumerate(arguments) if value is not None
+    }
     if any(result in places for result in results):
         return None
     places |= {value: (step, value.index) for step, node in enumerate(nodes) for value in node.outputs}
-    steps = [Step(node.op, dict(node.attributes), [x and places[x] for x in node.inputs]) for node in nodes]
-    return InlinedCall(source, steps, [result and places[result] for result in results])
+    steps = [Step(node.op, dict(node.attributes), [places.get(x) for x in node.inputs]) for node in nodes]
+    return InlinedCall(source, steps, [places.get(result) for result in results])
 
 
 def restore(graph: Graph) -> None:

@@ -9,7 +9,7 @@ from glassine.dtypes import TensorType, Type
 from glassine.errors import GraphError, ModelError
 from glassine.ir import Graph
 from glassine.onnxio.attributes import number_or_name, number_or_nothing, read_type, write_type
-from glassine.onnxio.proto import Dimension, TypeProto, ValueInfoProto
+from glassine.onnxio.proto import Dimension, ShapeProto, TensorTypeProto, TypeProto, ValueInfoProto
 
 
 def input_type(info: ValueInfoProto, default: np.ndarray | None) -> Type | None:
@@ -32,9 +32,8 @@ def rank_only(info: ValueInfoProto) -> Type | None:
     """Return the declared type without its sizes, which are often stale."""
     tensor = info.type and info.type.tensor_type
     if tensor and tensor.shape:
-        unsized = type(tensor.shape)(dim=[type(dim)() for dim in tensor.shape.dim])
-        tensor = type(tensor)(elem_type=tensor.elem_type, shape=unsized)
-        return read_type(type(info.type)(tensor_type=tensor), info.name)  # type: ignore[misc, arg-type]
+        unsized = ShapeProto(dim=[Dimension() for _ in tensor.shape.dim])
+        return read_type(TypeProto(tensor_type=TensorTypeProto(elem_type=tensor.elem_type, shape=unsized)), info.name)
     return read_type(info.type, info.name)
 
 
@@ -66,7 +65,7 @@ def declare_interface(graph: Graph) -> tuple[list[ValueInfoProto], list[ValueInf
     outputs = []
     for name, value in graph.outputs.items():
         old = graph.info.get("outputs", {}).get(name)
-        written = value.type and write_type(value.type, write_size)
+        written = write_type(value.type, write_size) if value.type else None
         outputs.append(_retyped(old, name, _merge(written, old and old.type, is_unchanged)))
     return inputs, outputs
 
@@ -80,7 +79,8 @@ def _merge(inferred: TypeProto | None, declared: TypeProto | None, keeps_names: 
         return inferred
     if ours.shape is None:
         return declared
-    inferred.denotation = declared.denotation or None  # type: ignore[assignment]
+    if declared.denotation:
+        inferred.denotation = declared.denotation
     if keeps_names and len(ours.shape.dim) == len(theirs.shape.dim):
         pairs = zip(ours.shape.dim, theirs.shape.dim)
         ours.shape.dim = [new if _refutes(new, old) else old for new, old in pairs]

@@ -252,7 +252,8 @@ def _pad_amounts(call: Call) -> None:
 @before(23, "QuantizeLinear", "DequantizeLinear")
 def _quantize_by_operand_types(call: Call) -> None:
     """The scale said what the real numbers were, and the zero point what the integers were."""
-    x, scale, zero_point = (*call.inputs, None)[:3]
+    x, scale, *others = call.inputs
+    zero_point = others[0] if others else None
     if not all(isinstance(value.type, TensorType) for value in (x, scale)):
         return
     if call.attributes.get("precision") is scale.dtype:

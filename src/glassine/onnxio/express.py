@@ -108,7 +108,8 @@ class _Expresser:
 
     def part(self, node: Node, depth: int) -> None:
         arrays = [value.constant for value in node.outputs]
-        if node.op is Constant or any(array is None for array in arrays) or node.control_predecessors:
+        is_foldable = node.inputs and node.op.is_pure and not node.control_predecessors
+        if not is_foldable or any(array is None for array in arrays):
             self.node(node, depth)
         else:
             assert node.graph is not None

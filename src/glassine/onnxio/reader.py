@@ -18,9 +18,10 @@ from glassine.ir.foreign import FrameworkOp, wrap_attributes
 from glassine.ir.graph import Constant, Graph, Node, Origin, Value
 from glassine.ir.infer import infer
 from glassine.ir.op import INTERNAL, Op, find, lookup
-from glassine.ir.order import sort
+from glassine.ir.order import order, sort
+from glassine.ir.typecheck import check_signature
 from glassine.onnxio import calls, functions, wire
-from glassine.onnxio.attributes import ELEMENT_TYPES, check_kinds, read_attribute
+from glassine.onnxio.attributes import ELEMENT_TYPES, check_kinds, read_attribute, read_literal
 from glassine.onnxio.declarations import input_type, rank_only
 from glassine.onnxio.proto import (
     CONTROL_EDGES,
@@ -30,7 +31,6 @@ from glassine.onnxio.proto import (
     GraphProto,
     ModelProto,
     NodeProto,
-    SparseTensorProto,
     ValueInfoProto,
     domain_of,
     metadata_of,
@@ -44,7 +44,6 @@ from glassine.onnxio.upgrade import Call, upgrade
 from glassine.onnxio.wire import MAX_NESTING
 
 _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
-_LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 _HEADER = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
@@ -132,6 +131,7 @@ class _Reader:
         self.names = _node_names(model.graph)
         self.built = 0
         self.is_typed = True
+        self.misfits: list[Node] = []
 
     def read(self) -> Graph:
         versions = versions_of(self.model.opset_import) or ({"": 1} if 0 < self.model.ir_version < 3 else {})
@@ -140,6 +140,7 @@ class _Reader:
         self.fill(self.main, _Scope(graph, versions))
         if not self.is_typed:
             infer(graph)  # raises what was put off, unless the outputs do not depend on that node
+        _erase_dead(self.misfits)
         graph.info |= {
             "model": {name: getattr(self.model, name) for name in _HEADER if self.model.has(name)},
             "metadata": to_dict(self.model.metadata_props),
@@ -229,13 +230,13 @@ class _Reader:
         version = _version(domain, origin, scope)
         if not is_known and domain in NEWEST:
             renamed = [AttributeProto(**vars(attribute) | {"name": name}) for name, (attribute, _) in given.items()]
-            body = functions.standard_body(source, renamed, version, [value and value.type for value in inputs])
+            body = functions.standard_body(source, renamed, version, [x.type if x else None for x in inputs])
         if body is not None:
             return self.inline(body, inputs, given, origin, scope)
         try:
             attributes = {name: read_attribute(attribute) for name, (attribute, _) in given.items()}
             if op is Constant:
-                return [self.constant(_literal(attributes), origin, scope)]
+                return [self.constant(read_literal(attributes), origin, scope)]
         except (GlassineError, *_MISUSE) as error:
             raise _blame(origin, error) from error
         while inputs and inputs[-1] is None:
@@ -330,9 +331,23 @@ class _Reader:
         try:
             scope.graph.infer(node)
         except GlassineError:
+            check_signature(node.op, str(node), node.inputs, len(node.outputs) or None, node.attributes)
+            self.misfits.append(node)
             # The node may be dead; and in a region the types are only provisional until its owner is inferred.
             self.is_typed = self.is_typed and scope.parent is not None
         return node
+
+
+def _erase_dead(misfits: list[Node]) -> None:
+    """Erase the nodes that failed their type rule and that nothing needs, with all that follow: passes trust types."""
+    for graph in dict.fromkeys(node.graph for node in misfits if node.graph is not None):
+        doomed = set(misfits).intersection(graph).difference(order(graph))
+        for node in graph:
+            if node in doomed:
+                doomed.update(node.successors)
+        for node in reversed(list(graph)):
+            if node in doomed:
+                graph.erase(node)
 
 
 def _node_names(graph: GraphProto) -> set[str]:
@@ -363,19 +378,6 @@ def _blame(origin: Origin, error: Exception) -> GlassineError:
     if isinstance(error, GlassineError):
         return type(error)(f"{origin}: {error}")
     return ModelError(f"{origin} has inputs or attributes that do not fit it ({type(error).__name__}: {error})")
-
-
-def _literal(attributes: dict[str, Any]) -> np.ndarray:
-    """Return the tensor of a Constant node, which has eight ways to give it."""
-    if len(attributes) != 1:
-        raise ModelError(f"it must have exactly one attribute, but has {len(attributes)}")
-    ((name, held),) = attributes.items()
-    if isinstance(held, np.ndarray | SparseTensorProto):
-        return held if isinstance(held, np.ndarray) else densify(held)
-    dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
-    if any(isinstance(x, str) != (dtype is object) for x in (held if isinstance(held, tuple) else (held,))):
-        raise ModelError(f'its attribute "{name}" is of another kind than its name says')
-    return np.array(held, dtype)
 
 
 def _adapt_attributes(call: Call) -> None:

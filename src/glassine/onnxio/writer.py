@@ -164,7 +164,7 @@ class _Writer:
         # Nothing else says what an unknown operator gives.
         opaque = (value for value in values if value.producer.op is FrameworkOp and value.type and self.names[value])
         result.value_info = [wire.to_bytes(declare(self.names[value], value.type)) for value in opaque]
-        result.doc_string = graph.info.get("doc_string") or None  # type: ignore[assignment]
+        result.doc_string = graph.info.get("doc_string", "")
         result.metadata_props = to_entries(graph.info.get("graph_metadata", {}) | self.control_edges(live, labels))
         return result
 
@@ -215,7 +215,7 @@ class _Writer:
             self.versions[domain] = max(self.versions.get(domain, 0), self.imported.get(domain, 0), needed)
         if node.metadata:
             metadata = dict(node.metadata)
-            result.doc_string = metadata.pop(DOC_STRING, None)  # type: ignore[assignment]
+            result.doc_string = metadata.pop(DOC_STRING, "")
             result.metadata_props = to_entries(metadata)
         return result
 
