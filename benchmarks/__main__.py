@@ -16,6 +16,7 @@ from benchmarks.programs import PROGRAMS
 from benchmarks.suites import Settings
 from benchmarks.suites.apps import apps
 from benchmarks.suites.decoding import decoding
+from benchmarks.suites.insight import insight
 from benchmarks.suites.match import match
 from benchmarks.suites.optimize import OPTIMIZERS, optimize
 from benchmarks.suites.server import SERVER_WORKLOADS, server
@@ -50,6 +51,7 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
         startup,
         server,
         executors,
+        insight,
         backends,
         optimize,
         apps,

@@ -15,6 +15,9 @@ from glassine.rewrite import NearMiss, Rewrite
 
 T = TypeVar("T")
 
+_GAINFUL = ("fuse_", "fold_")
+"""The built-in rules whose near misses cost time. The others tidy up, and decline all over a sound model."""
+
 _REACH = 6
 """A rule that starts so many nodes downstream of one may have been meant to take it in."""
 
@@ -152,7 +155,8 @@ def _edits(journal: Iterable[Rewrite]) -> dict[Origin, dict[Edit, None]]:
 def _misses(history: History) -> Iterator[tuple[Miss, set[Origin]]]:
     """Yield each near miss at a node that no later rule dealt with, and the nodes that the rule would have taken in."""
     for miss in history.near_misses:
-        if miss.node.graph is not None and miss.origins:
+        matters = miss.rule.startswith(_GAINFUL) or miss.rule in history.own_rules
+        if matters and miss.node.graph is not None and miss.origins:
             origin = next((origin for origin in miss.origins if origin.name == miss.node.name), miss.origins[0])
             yield Miss(miss.rule, origin, miss.reason), _concerned(miss)
 

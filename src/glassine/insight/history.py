@@ -14,7 +14,7 @@ from glassine.ir import Constant, Graph, Node, Origin, order
 from glassine.ir.origins import origins_of
 from glassine.lower.sizes import Sizes
 from glassine.rewrite import NearMiss, Rewrite
-from glassine.rewrite.driver import overseen
+from glassine.rewrite.driver import flatten, name_of, overseen
 from glassine.runtime import Plan, Step
 
 _FOLDERS = ("fold_constants", "expand_constants", "freeze_sizes")
@@ -56,6 +56,7 @@ class History:
         self.source, self.plan = recipe.graph(), plan or model.plan
         with overseen(explain=explain):
             self.prepared = recipe.prepared(self.source, general=self.plan is not model.plan)
+        self.own_rules = frozenset(map(name_of, flatten(recipe.options.passes)))
         reports = self.prepared.info["reports"]
         self.journal: list[Rewrite] = [rewrite for report in reports for rewrite in report.journal]
         self.near_misses: list[NearMiss] = [miss for report in reports for miss in report.near_misses]

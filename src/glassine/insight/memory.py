@@ -12,7 +12,7 @@ import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.dtypes import TensorType
+from glassine.dtypes import TensorType, Type
 from glassine.errors import RunError
 from glassine.runtime import Executor, NativeStep, Plan, Step
 from glassine.runtime.liveness import Liveness
@@ -40,13 +40,20 @@ class Meter:
     """Measures a plan with the sizes of an executor's latest run. In a loop, those of the last iteration."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._slots = executor, executor.program.slots
+        self._executor, self.slots = executor, executor.program.slots
 
     def count(self, size: Dim) -> int:
         """Return the value of a size, or 0 if the run never came to know it."""
         with contextlib.suppress(RunError, ZeroDivisionError):
             return max(self._executor.evaluate(size), 0)
         return 0
+
+    def type_of(self, name: str) -> Type | None:
+        """Return the type of a slot, with numbers for its sizes."""
+        found = self.slots[name].type if name in self.slots else None
+        if isinstance(found, TensorType) and found.known_shape is not None:
+            return found.with_shape(tuple(map(self.count, found.shape)))
+        return found
 
     def traffic(self, step: Step) -> int:
         """Return the bytes of a step's operands, which it must read or write at least once."""
@@ -67,7 +74,7 @@ class Meter:
     def _moments(
         self, plan: Plan, outer: dict[str, int], ran: Collection[Step]
     ) -> Iterator[tuple[str, dict[str, int]]]:
-        liveness, alive = Liveness(plan, self._slots), dict[str, int]()
+        liveness, alive = Liveness(plan, self.slots), dict[str, int]()
         for step, writes, dying in zip(plan.steps, liveness.writes, liveness.dying):
             if step not in ran:
                 return
@@ -82,7 +89,7 @@ class Meter:
                 alive.pop(name, None)
 
     def _bytes(self, name: str) -> int:
-        slot = self._slots.get(name)
+        slot = self.slots.get(name)
         if slot is None or not isinstance(slot.type, TensorType) or slot.type.known_shape is None:
             return 0
         view = slot.view

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from glassine.api import Model
+from glassine.errors import GlassineError
 from glassine.insight.explainer import Explanation, Story, explain_with
 from glassine.insight.history import History
-from glassine.insight.memory import measure_bandwidth
+from glassine.insight.memory import Meter, measure_bandwidth
 from glassine.insight.profiler import Cost, Profile, profile_with, time_runs
-from glassine.ir import Origin
+from glassine.ir import Graph, Origin, pin
 from glassine.ir.viewer import Box, Picture, draw, page
 from glassine.runtime import Plan, Step
 from glassine.runtime.liveness import storage_of
@@ -28,7 +32,7 @@ def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, r
     timed, told = profile_with(watches, history), explain_with(history, [fate.node for fate in history.fates])
     costs = dict(zip(timed.plan.walk(), timed.steps))
 
-    before, node_boxes = draw(history.source, "Your model")
+    before, node_boxes = draw(_with_sizes(history.source, feed), "Your model")
     boxes_of: dict[Origin, list[int]] = {}
     for node, box in node_boxes.items():
         for origin in node.origins:
@@ -37,7 +41,7 @@ def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, r
         for box in boxes_of.get(story.fate.node, ()):
             _tell(before.boxes[box], story)
 
-    after, step_boxes = _draw_plan(timed.plan, costs, timed.peak_gflops)
+    after, step_boxes = _draw_plan(timed.plan, costs, timed.peak_gflops, Meter(watches[0].executor))
     for step, box in step_boxes.items():
         after.boxes[box].links = links = [other for origin in step.origins for other in boxes_of.get(origin, ())]
         for other in links:
@@ -54,21 +58,26 @@ def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, r
     return page(title or history.source.name or "model", [before, after], **extras)
 
 
+def _with_sizes(graph: Graph, feed: Mapping[str, Any]) -> Graph:
+    """Return `graph` typed for this feed, since numbers read better than formulas."""
+    with contextlib.suppress(GlassineError):
+        return pin(graph, {x.name: np.shape(feed[x.name]) for x in graph.inputs if x.has_shape and x.name in feed})
+    return graph
+
+
 def _tell(box: Box, story: Story) -> None:
     happened = [f"It {story.fate}.", *map(str, story.edits)]
     box.facts = {"What became of it": happened, "Near misses": list(map(str, story.misses))} | box.facts
     box.is_idle = story.fate.status != "step"
 
 
-def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float) -> tuple[Picture, dict[Step, int]]:
+def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float, meter: Meter) -> tuple[Picture, dict[Step, int]]:
     picture, boxes = Picture("Compiled plan"), dict[Step, int]()
-    slots = dict(plan.slots)
-    for region in (region for step in plan.walk() for region in step.regions):
-        slots.update(region.slots)
+    slots = meter.slots
     writers: dict[str, list[int]] = {}
 
     def ports(names: tuple[str | None, ...]) -> list[str]:
-        return [f"{name}: {slots[name].type or '?'}" for name in names if name in slots]
+        return [f"{name}: {meter.type_of(name) or '?'}" for name in names if name]
 
     def connect(names: tuple[str | None, ...], box: int) -> None:
         sources = (other for name in names if name for other in writers.get(storage_of(name, slots), ()))

@@ -14,7 +14,7 @@ _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
 
 def scope_of(node: Node) -> tuple[str, ...]:
     """Return the scopes that `node` lies in, outermost first."""
-    if modules := re.findall(r"'([^']+)'", node.metadata.get(_TORCH_SCOPES, ""))[:-1]:
+    if modules := list(filter(None, re.findall(r"'([^']*)'", node.metadata.get(_TORCH_SCOPES, ""))[:-1])):
         return tuple(inner.removeprefix(f"{outer}.") for outer, inner in zip(["", *modules], modules))
     name = node.name or next((origin.name for origin in node.origins), "")
     return tuple(filter(None, name.split("/")[:-1]))

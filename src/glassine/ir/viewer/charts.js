@@ -85,13 +85,13 @@ class Charts {
     }
     const roof = [0.1, peak / bandwidth, 1000].map((at) => `${x(at)},${y(Math.min(peak, at * bandwidth))}`);
     marks.push(shape("polyline", { points: roof.join(" "), class: "roof" }));
-    marks.push(label({ x: width - 24, y: y(peak) - 4 }, "end", `peak ${peak.toFixed(0)}`));
-    marks.push(label({ x: 50, y: y(bandwidth) - 14 }, "start", `memory ${bandwidth.toFixed(0)} GB/s`));
     for (const [number, intensity, speed] of points) {
       const r = 2 + 4 * Math.sqrt(this.boxes[number].seconds / this.hottest);
       const hint = `${speed.toFixed(1)} GFLOP/s at ${intensity.toFixed(1)} FLOP per byte`;
       marks.push(this.markOf("circle", "dot", number, { cx: x(intensity), cy: y(speed), r }, hint));
     }
+    marks.push(label({ x: width - 24, y: y(peak) - 4 }, "end", `peak ${peak.toFixed(0)}`));
+    marks.push(label({ x: 50, y: 14 }, "start", `memory ${bandwidth.toFixed(0)} GB/s`));
     svg.replaceChildren(...marks);
   }
 }

@@ -11,34 +11,27 @@ class Pane {
     this.svg = shape("svg", roles, shape("marker", marker, tip), this.world);
     const count = tag("small", {}, `${picture.boxes.length.toLocaleString("en")} boxes`);
     byId("panes").append(tag("section", {}, tag("h2", {}, picture.title, " ", count), this.svg));
+    this.layout = new Layout(this.tree, picture.edges, (item) => this.sizeOf(item));
+    this.crossings = shape("g");
     this.listen();
     this.layOut();
   }
 
   layOut() {
-    const { tree } = this;
-    const items = tree.shown();
-    const ids = new Map(items.map((item, index) => [item, `n${index}`]));
-    const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
-    graph.setGraph({ nodesep: 14, edgesep: 8, ranksep: 34, marginx: 16, marginy: 16 });
-    for (const item of items) {
-      const width = 20 + 6.8 * largest(this.captions(item).map((caption) => caption.length));
-      graph.setNode(ids.get(item), tree.opened.has(item) ? {} : { width, height: 38 });
-      if (item.parent !== tree.root) graph.setParent(ids.get(item), ids.get(item.parent));
-    }
-    const faces = tree.leaves.map((leaf) => ids.get(tree.face(leaf)));
-    for (const [from, to, isControl] of this.picture.edges) {
-      if (faces[from] !== faces[to]) graph.setEdge(faces[from], faces[to], {}, isControl ? "control" : "data");
-    }
-    if (items.length) dagre.layout(graph);
-
-    const hottest = largest(items.filter((item) => !tree.opened.has(item)).map((item) => item.seconds));
-    this.size = { width: graph.graph().width ?? 1, height: graph.graph().height ?? 1 };
-    this.drawn = new Map(items.map((item) => [item, this.drawItem(item, ids.get(item), graph, hottest)]));
-    const edges = graph.edges().map((edge) => this.drawEdge(edge.name, graph.edge(edge).points));
-    const layer = (open) => items.filter((x) => tree.opened.has(x) === open).map((x) => this.drawn.get(x).element);
-    this.world.replaceChildren(...layer(true), ...edges, ...layer(false));
+    const { size, places, courses } = this.layout.compute();
+    const items = [...places.keys()];
+    const isOpen = (item) => this.tree.opened.has(item);
+    const hottest = largest(items.filter((item) => !isOpen(item)).map((item) => item.seconds));
+    const elements = new Map(items.map((item, at) => [item, this.drawItem(item, at, places.get(item), hottest)]));
+    Object.assign(this, { size, places, elements });
+    const layer = (open) => items.filter((item) => isOpen(item) === open).map((item) => elements.get(item));
+    const edges = courses.map(([kind, points]) => this.drawEdge(kind, points));
+    this.world.replaceChildren(...layer(true), ...edges, this.crossings, ...layer(false));
     this.mark();
+  }
+
+  sizeOf(item) {
+    return { width: Math.ceil(20 + 6.8 * largest(this.captions(item).map((text) => text.length))), height: 38 };
   }
 
   captions(item) {
@@ -47,16 +40,17 @@ class Pane {
     return [shortened(item.box.op, 26) + time, shortened(item.label.split("/").slice(-2).join("/"), 24)];
   }
 
-  drawItem(item, id, graph, hottest) {
-    const { x, y, width, height } = graph.node(id);
+  drawItem(item, id, place, hottest) {
+    const { x, y, width } = place;
     const isOpen = this.tree.opened.has(item);
     const [first, second] = this.captions(item);
-    const centred = (text, dy, style) => shape("text", { x, y: y + dy, "text-anchor": "middle", class: style }, text);
-    const heading = { x: x - width / 2 + 6, y: y - height / 2 + 13, class: "faint" };
+    const centred = (text, dy, style) =>
+      shape("text", { x: x + width / 2, y: y + dy, "text-anchor": "middle", class: style }, text);
+    const heading = { x: x + 8, y: y + 16, class: "faint" };
     const texts = isOpen
       ? [shape("text", heading, `▾ ${shortened(item.label, Math.floor(width / 7) - 2)}`)]
-      : [centred(first, -3, ""), centred(second, 12, "faint")];
-    const element = shape(
+      : [centred(first, 16, ""), centred(second, 31, "faint")];
+    return shape(
       "g",
       {
         id: `pane${this.number}-${id}`,
@@ -68,10 +62,9 @@ class Pane {
         ondblclick: () => this.toggle(item),
       },
       shape("title", {}, item.label),
-      shape("rect", { x: x - width / 2, y: y - height / 2, width, height, rx: item.children ? 10 : 4 }),
+      shape("rect", { ...place, rx: item.children ? 10 : 4 }),
       ...texts,
     );
-    return { element, x, y: isOpen ? y - height / 2 : y };
   }
 
   drawEdge(kind, points) {
@@ -84,11 +77,27 @@ class Pane {
   mark() {
     const chosen = this.chosen && this.tree.face(this.chosen);
     const linked = new Set(this.linked.map((leaf) => this.tree.face(leaf)));
-    for (const [item, { element }] of this.drawn) {
+    for (const [item, element] of this.elements) {
       element.classList.toggle("chosen", item === chosen);
       element.classList.toggle("linked", linked.has(item));
     }
-    this.svg.setAttribute("aria-activedescendant", chosen ? this.drawn.get(chosen).element.id : "");
+    this.svg.setAttribute("aria-activedescendant", chosen ? this.elements.get(chosen).id : "");
+    this.crossings.replaceChildren(...this.drawCrossings(chosen));
+  }
+
+  // An edge into an open scope ends at its border. For the chosen box, show where such edges really go.
+  drawCrossings(chosen) {
+    const faces = chosen ? this.tree.leaves.map((leaf) => this.tree.face(leaf)) : [];
+    const lines = new Map();
+    for (const [from, to, isControl] of chosen ? this.picture.edges : []) {
+      const [tail, head] = [faces[from], faces[to]];
+      if (tail.parent === head.parent || (tail !== chosen && head !== chosen)) continue;
+      const [a, b] = [this.places.get(tail), this.places.get(head)];
+      const [start, end] = [{ x: a.x + a.width / 2, y: a.y + a.height }, { x: b.x + b.width / 2, y: b.y }];
+      const points = [start, { ...start, y: start.y + 24 }, { ...end, y: end.y - 24 }, end];
+      lines.set(JSON.stringify([points, isControl]), [`crossing ${isControl ? "control" : "data"}`, points]);
+    }
+    return [...lines.values()].map(([kind, points]) => this.drawEdge(kind, points));
   }
 
   // Open the scopes around `item`, and bring it into view.
@@ -117,8 +126,8 @@ class Pane {
   }
 
   onScreen(item) {
-    const { x, y } = this.drawn.get(item);
-    return { x: this.camera.x + x * this.camera.scale, y: this.camera.y + y * this.camera.scale };
+    const [{ x, y, width }, { camera }] = [this.places.get(item), this];
+    return { x: camera.x + (x + width / 2) * camera.scale, y: camera.y + (y + 19) * camera.scale };
   }
 
   pan(dx, dy) {
@@ -142,8 +151,8 @@ class Pane {
   }
 
   step(direction) {
-    const place = (item) => this.drawn.get(item);
-    const items = [...this.drawn.keys()].sort((a, b) => place(a).y - place(b).y || place(a).x - place(b).x);
+    const place = (item) => this.places.get(item);
+    const items = [...this.places.keys()].sort((a, b) => place(a).y - place(b).y || place(a).x - place(b).x);
     const at = this.chosen ? items.indexOf(this.tree.face(this.chosen)) + direction : 0;
     if (items[at]) this.choose(items[at]);
   }

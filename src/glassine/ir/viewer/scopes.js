@@ -1,7 +1,7 @@
 // The tree of name scopes. Only what is open gets laid out, which is why a model of any size stays smooth.
 
 const MOST_CHILDREN = 40; // a scope with more is cut into runs of neighbours
-const MOST_SHOWN = 140; // beyond this, the scopes that were opened longest ago close again
+const MOST_SHOWN = 400; // beyond this, the scopes that were opened longest ago close again
 const FIRST_SHOWN = 12;
 
 class Tree {
