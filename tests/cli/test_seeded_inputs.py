@@ -31,6 +31,11 @@ def test_an_image_gets_the_channels_of_its_first_convolution():
     assert seeded_feed(graph)["x"].shape == (1, 5, 224, 224)
 
 
+def test_a_signal_is_long_enough_to_leave_no_tensor_empty():
+    graph = ir.trace(lambda x: ops.Conv(x, np.ones((1, 1, 192), np.float32), strides=[128]), x=f32[1, 1, "t"])
+    assert seeded_feed(graph)["x"].shape == (1, 1, 192)
+
+
 def test_a_scalar_picks_a_branch_and_the_sizes_suit_that_branch(write_model):
     model = write_model("""g (float[?, ?] sound, float[2, ?, 576] state, int64 rate) => (float[?, ?, ?] y)
         <int64 usual = {16000}> {

@@ -165,35 +165,36 @@ def _specialized(graph: Graph, known: Mapping[str, Any]) -> Graph:
 
 
 def _guards(graph: Graph) -> Iterator[Guard]:
-    """Yield the conditions on sizes that a run is sure to meet."""
+    """Yield the conditions on sizes that a run is sure to meet, and the wish that no tensor be empty."""
     yield from graph.guards
     for node in graph:
         yield from node.guards
+        shapes = (value.shape for value in node.outputs if value.has_shape)
+        formulas = (size for shape in shapes for size in shape if isinstance(size, dims.Expr))
+        yield from (Guard(1, "<=", size, assumed=True) for size in formulas)
         if node.op.name == "If" and node.inputs[0] and (condition := node.inputs[0].constant) is not None:
             yield from _guards(node.attributes["then_branch" if condition.any() else "else_branch"])
 
 
 def _satisfy(guards: list[Guard], sizes: dict[Symbol, int], free: list[Symbol]) -> None:
-    """Move the `free` sizes, each to the nearest value that helps, until no guard fails or no move helps."""
+    """For each guard that fails, move a `free` size to the nearest value that mends it and breaks no other."""
     decidable = [guard for guard in guards if all(symbol in sizes for symbol in guard.symbols)]
     violations = list(dict.fromkeys(guard.violation for guard in decidable))
     # Axes that share a name move together if they can; but names lie, so each may also move alone.
     namesakes = (tuple(other for other in free if other.name == symbol.name) for symbol in reversed(free))
     groups = list(dict.fromkeys([*namesakes, *((symbol,) for symbol in reversed(free))]))
-    while failing := [violation for violation in violations if not _holds(violation, sizes)]:
-        passing = [violation for violation in violations if violation not in failing]
-        moves = (
-            trial
-            for violation in failing
-            for group in groups
-            if not set(group).isdisjoint(dims.symbols_of(violation))
-            for size in _candidates(sizes[group[0]])
-            if _holds(violation, trial := sizes | dict.fromkeys(group, size))
-            and all(_holds(other, trial) for other in passing)
-        )
-        if (move := next(moves, None)) is None:
-            return  # the run will name the guard, and the user the size
-        sizes |= move
+    for violation in violations:
+        if not _holds(violation, sizes):
+            passing = [other for other in violations if _holds(other, sizes)]
+            moves = (
+                trial
+                for group in groups
+                if not set(group).isdisjoint(dims.symbols_of(violation))
+                for size in _candidates(sizes[group[0]])
+                if _holds(violation, trial := sizes | dict.fromkeys(group, size))
+                and all(_holds(other, trial) for other in passing)
+            )
+            sizes |= next(moves, {})  # if none helps, the run will name the guard, and the user the size
 
 
 def _candidates(usual: int) -> Iterator[int]:
