@@ -133,3 +133,8 @@ def test_top_k_prefers_lower_indices_and_counts_nan_largest(dtype, k, axis, larg
 
 def test_einsum_is_native():
     check(lambda a, b: ops.Einsum(a, b, equation="bhid,bjd->hbij"), [{"n": 5}], a=f32[2, 3, "n", 8], b=f32[2, "n", 8])
+
+
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_inverse_angles_are_native(dtype):
+    check(lambda x: [ops.Asin(ops.Sin(x) * 0.9), ops.Acos(ops.Sin(x) * 0.9), ops.Atan(x)], x=dtype[19])

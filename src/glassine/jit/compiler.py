@@ -24,7 +24,8 @@ KEPT = 512
 """How much code outlives its last user. LLVM leaks a little for each module, so compiling again is not free."""
 
 # All that code may call. Anything else is refused at link time, where a missing symbol would otherwise crash later.
-_MATH = ("sin", "cos", "sincos", "pow", "fmod", "exp", "exp2", "log", "tanh", "erf", "floor", "ceil", "trunc", "rint")
+_ANGLES = ("sin", "cos", "sincos", "asin", "acos", "atan")
+_MATH = (*_ANGLES, "pow", "fmod", "exp", "exp2", "log", "tanh", "erf", "floor", "ceil", "trunc", "rint")
 _IMPORTS = ("memcpy", "memmove", "memset", "getentropy", *_MATH, *(f"{name}f" for name in _MATH))
 
 _lock = threading.RLock()

@@ -101,6 +101,9 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "Erf": jit.erf,
     "Sin": functools.partial(library, "sin"),
     "Cos": functools.partial(library, "cos"),
+    "Asin": functools.partial(library, "asin"),
+    "Acos": functools.partial(library, "acos"),
+    "Atan": functools.partial(library, "atan"),
     "Floor": _on_floats(jit.floor),
     "Ceil": _on_floats(jit.ceil),
     "Round": _on_floats(jit.rint),
@@ -141,5 +144,5 @@ FLOAT_ONLY = frozenset(
 )
 
 CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {"Softplus": 20, "Div": 4, "Sqrt": 5}
-CYCLES |= dict.fromkeys(("Sin", "Cos", "Pow", "Mod"), 150)
+CYCLES |= dict.fromkeys(("Sin", "Cos", "Asin", "Acos", "Atan", "Pow", "Mod"), 150)
 """The rough cost of a vector of each function that takes more than a cycle."""
