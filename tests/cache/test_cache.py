@@ -56,6 +56,14 @@ def test_the_second_compile_comes_from_the_cache(path, columns, options):
     assert_dense(model, columns=columns)
 
 
+def test_a_large_model_runs_from_its_entry_from_the_first_compile_on(monkeypatch):
+    monkeypatch.setattr("glassine.api.recipe._LARGE_BYTES", 1000)
+    model, found = compiled(dense(columns=WIDE))
+    packed = max((slot.constant for slot in model.plan.slots.values() if slot.constant is not None), key=np.size)
+    assert not found and not packed.flags.writeable and packed.ctypes.data % 64 == 0
+    assert_dense(model, columns=WIDE)
+
+
 def test_an_entry_follows_the_content_and_not_the_name(path):
     glassine.compile(path)
     assert is_cached(shutil.copy(path, path.with_name("copy.onnx")))

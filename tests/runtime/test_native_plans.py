@@ -11,6 +11,7 @@ from glassine.dtypes import boolean, f32, i64
 from glassine.errors import MemoryLimitError, RunError, RunTimeoutError, ShapeError
 from glassine.guards import Guard
 from glassine.jit import Tensor, fail_if, kernel, lanes, parallel
+from glassine.jit.tensor import memo
 from glassine.runtime import Executor, IfStep, LoopStep, NativeStep, Observer, Plan, PythonStep, Slot
 
 both_kinds = pytest.mark.parametrize("kind", ["serial", "dag"])
@@ -207,3 +208,20 @@ def test_an_arena_that_keeps_growing_is_seldom_replaced():
         executor.call([rows(count)])
         sizes.add(executor.memory)
     assert len(sizes) < 8
+
+
+@kernel
+def read_memo(y):
+    note = memo()
+    for i in parallel(y.shape[0], cost=5000):
+        y[i] = note[0]
+        note[0] = y.address()
+
+
+@both_kinds
+def test_a_launch_never_sees_the_memo_of_another(kind):
+    names = tuple("abcdef")
+    steps = [NativeStep(name=y, outputs=(y,), launches=(read_memo.launch(Tensor.dense(y, i64, (99,))),)) for y in names]
+    plan = Plan(steps=tuple(steps), outputs=names, slots=dict.fromkeys(names, Slot(i64[99])), executor=kind)
+    notes = [note for y in Executor(plan, threads=2).call([]) for note in set(y.tolist()) - {0}]
+    assert len(notes) == len(set(notes)) == len(names)

@@ -5,7 +5,6 @@ The compiler is imported only when it is needed. That takes several times as lon
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -16,11 +15,12 @@ from glassine.api.source import Source
 from glassine.cache.shelf import Shelf, shelf_for
 from glassine.ir import Graph, pin
 from glassine.runtime import Program, assemble
+from glassine.runtime.resources import return_garbage
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
-_COLLECTED_BYTES = 16 << 20
-"""Graphs are cyclic, so their unpacked weights go only in a collection. This much is worth one of its own."""
+_LARGE_BYTES = 16 << 20
+"""With this much in weights, it is worth some milliseconds to keep no private copy of them, packed or not."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,12 @@ class Recipe:
         graph = self.graph()
         compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
         del graph
-        if sum(constant.nbytes for constant in compiled.program.constants.values()) > _COLLECTED_BYTES:
-            gc.collect()
         if shelf is not None:
             shelf.store(compiled, operators, self.source.files)
+        if sum(constant.nbytes for constant in compiled.program.constants.values()) > _LARGE_BYTES:
+            if shelf is not None and (found := shelf.fetch()) is not None:
+                compiled = found.compiled  # whose weights other processes share
+            return_garbage()
         return compiled
 
     def _shelf(self, general: bool) -> Shelf | None:

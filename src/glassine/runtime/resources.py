@@ -1,7 +1,9 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use, and giving memory back."""
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -27,6 +29,13 @@ def default_memory_limit(root: Path = ROOT) -> int:
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         limit = min([limit, *(int(word) for word in words if word.isdigit())])
     return limit
+
+
+def return_garbage() -> None:
+    """Give the system what compiling left behind. Graphs are cyclic, and glibc keeps freed memory unless asked."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -152,6 +152,7 @@ def _choose(table: Tensor, r: Tensor, oldest: Variable) -> Number:
 
 def _run_chunks(table: Tensor, frame: Tensor, r: Tensor, node: Tensor, own_scratch: Number) -> None:
     launch, iterations, chunk = _launch(r, node), _iterations(r, node), node[_Node.CHUNK]
+    memory(own_scratch)[0] = 0  # as the pool does, so that a kernel's `memo` is never another launch's
     with forever() as leave:
         begin = atomic_add(node.address(_Node.CLAIMED), chunk)
         leave(begin >= iterations)
