@@ -12,7 +12,8 @@ from glassine.ops import Cast, Exp, Expand, Relu, Reshape, Slice, Split, Tanh, T
 
 SIZES = [{"n": n} for n in (0, 1, 7, 33, 5000)]
 FLOATS = [0.0, -0.0, 0.5, -1.5, 2.5, 3.0, -7.25, 1e-3, 30.0, -90.0, np.inf, -np.inf, np.nan]
-UNARY = "Neg Abs Sign Reciprocal Sqrt Exp Log Tanh Erf Sin Cos Floor Ceil Round Relu LeakyRelu Sigmoid HardSigmoid Softplus IsNaN IsInf"
+UNARY = "Neg Abs Sign Reciprocal Sqrt Exp Log Tanh Erf Sin Cos Floor Ceil Round"
+UNARY += " Relu LeakyRelu Sigmoid HardSigmoid Softplus IsNaN IsInf"
 BINARY = "Add Sub Mul Div Min Max Equal Less LessOrEqual Greater GreaterOrEqual"
 
 

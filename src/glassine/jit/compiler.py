@@ -92,7 +92,8 @@ def assembly(text: str, target: Target) -> str:
 
 def _shared(key: str, target: Target, callees: tuple[Code, ...], text: str, image: bytes) -> Code:
     # Not under the lock, which a compile holds for long. Each step is atomic, and a race only loses some sharing.
-    code = _recent[key] = _recent.pop(key, None) or Code(key, target, callees, text, image)
+    code = _recent.pop(key, None) or Code(key, target, callees, text, image)
+    _recent[key] = code
     if len(_recent) > KEPT:
         _recent.popitem(last=False)
     return code

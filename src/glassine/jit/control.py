@@ -38,11 +38,11 @@ class Variable(Number):
             value = select(tail.mask, value, self)
         emitter().builder.store(value.ir, self._cell)
 
-    def __iadd__(self, other: Any) -> Variable:
+    def __iadd__(self, other: Any) -> Variable:  # type: ignore[misc]
         self.set(self + other)
         return self
 
-    def __isub__(self, other: Any) -> Variable:
+    def __isub__(self, other: Any) -> Variable:  # type: ignore[misc]
         self.set(self - other)
         return self
 

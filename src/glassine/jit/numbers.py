@@ -85,7 +85,7 @@ class Number:
         """The LLVM value."""
         return self._ir
 
-    def like(self, value: ir.Value) -> Number:
+    def like(self, value: Any) -> Number:
         """Wrap an LLVM value of this number's type."""
         return Number(value, self.dtype, self.width)
 

@@ -155,7 +155,7 @@ class Pool:
         # Never freed, since workers may read it until the process ends.
         block = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(8 * (words + _LINE))
         self.address: int = block + -block % (8 * _LINE)
-        self._words = np.frombuffer((ctypes.c_int64 * words).from_address(self.address), i64.numpy)
+        self._words = np.frombuffer(memoryview((ctypes.c_int64 * words).from_address(self.address)), i64.numpy)
         self.reset()
 
     def reset(self) -> None:

@@ -37,12 +37,12 @@ class Tensor:
 
     base: Any
     dtype: DType
-    shape: Shape
-    strides: Shape
+    shape: tuple[Any, ...]  # sizes; inside a kernel, run-time numbers too
+    strides: tuple[Any, ...]
     offset: Any = 0
 
     @staticmethod
-    def dense(base: Any, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+    def dense(base: Any, dtype: DType, shape: Sequence[Any]) -> Tensor:
         """Return the row-major view of `base`."""
         return Tensor(base, dtype, tuple(shape), dense_strides(shape))
 
@@ -65,7 +65,7 @@ class Tensor:
         """Return the view whose axes are these of this one."""
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
-    def sliced(self, axis: int, start: Any, count: Dim, step: Dim = 1) -> Tensor:
+    def sliced(self, axis: int, start: Any, count: Any, step: Dim = 1) -> Tensor:
         """Return the view of `count` positions along `axis`."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
@@ -168,8 +168,8 @@ class Tensor:
             return self._load(run.start).splat(run.width)
         contiguous = isinstance(run.step, int) and run.step == 1
         if not isinstance(count, int):
-            access = ("load", run.start) if contiguous else ("gather", run.indices)
-            return self._masked(*access, run.mask, number(0, dtype))
+            access, where = ("load", run.start) if contiguous else ("gather", run.indices)
+            return self._masked(access, where, run.mask, number(0, dtype))
         if not contiguous:
             return vector([self._load(run.start + run.step * i) if i < count else 0 for i in range(run.width)], dtype)
         loaded = builder.load(self._pointer(run.start), typ=llvm_type(dtype, count), align=dtype.itemsize)
@@ -187,7 +187,8 @@ class Tensor:
         contiguous = isinstance(run.step, int) and run.step == 1
         value = value.splat(run.width)
         if not isinstance(count, int):
-            self._masked(*(("store", run.start) if contiguous else ("scatter", run.indices)), run.mask, value)
+            access, where = ("store", run.start) if contiguous else ("scatter", run.indices)
+            self._masked(access, where, run.mask, value)
         elif contiguous:
             part = value if count == run.width else value.shuffle(range(count))
             emitter().builder.store(part.ir, self._pointer(run.start), align=value.dtype.itemsize)
@@ -200,7 +201,10 @@ class Tensor:
         if mask.width == 1:
             result = variable(value)
             with when(mask):
-                result.set(self._load(position)) if access in ("load", "gather") else self._store(position, value)
+                if access in ("load", "gather"):
+                    result.set(self._load(position))
+                else:
+                    self._store(position, value)
             return result.snapshot()
         value, pointer = value.splat(mask.width), self._pointer(position)
         pointers = "p0" if access in ("load", "store") else f"v{mask.width}p0"

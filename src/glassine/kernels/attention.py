@@ -165,7 +165,7 @@ def _soften(scores: Tensor, bias: Tensor | None, peak: Tensor, total: Tensor, pr
     Return the factor by which that makes the earlier weights fade.
     """
     length, width = scores.shape
-    across = Lanes(0, width)  # type: ignore[arg-type]
+    across = Lanes(0, width)
     greatest = accumulator(peak[across], width=across.width)
     for whole in branch(True if bias is None or bias.strides[0] == 0 else bias.shape[0] >= number(width)):
         for key in loop(length):

@@ -51,7 +51,7 @@ Term = Stored | Load | Literal | Call
 
 @dataclass(frozen=True)
 class Destination:
-    """A tensor `y` that receives the last of `terms`. The operands have the shape of `y` and follow it through views."""
+    """A tensor `y` that receives the last of `terms`. The operands have its shape and follow it through views."""
 
     y: Tensor
     operands: tuple[Tensor, ...] = ()

@@ -90,7 +90,7 @@ def runs(a: tiles.Operand) -> Iterator[tuple[Any, Tensor]]:
     """Loop over the pieces of the first row of `a`, each with the place along the depth where it starts."""
     if isinstance(a, tiles.Pointers):
         for tap in loop(a.table.shape[0]):
-            yield tap * a.depth, Tensor.dense(a.table[tap, 0], f32, (a.depth,))  # type: ignore[arg-type]
+            yield tap * a.depth, Tensor.dense(a.table[tap, 0], f32, (a.depth,))
     else:
         yield 0, a[0]  # type: ignore[index]
 

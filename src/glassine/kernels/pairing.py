@@ -78,7 +78,8 @@ class Pairing:
 
     def stage(self, capacity: int) -> Stage:
         depth: Any = self.of_depth.shape[0]
-        width, padded = target().lanes, dims.round_up(depth, 3 * target().lanes)
+        width = target().lanes
+        padded = -(-depth // (3 * width)) * 3 * width
         # An odd number of cache lines keeps the rows of a tile in different sets.
         rows, notes = scratch(f32, capacity, (padded // width + 1 | 1) * width), scratch(f32, capacity + 1, 2)
         all_tame = notes[capacity]
@@ -109,7 +110,7 @@ class Pairing:
     def _copy(self, source: tiles.Operand, row: Tensor, padded: Any) -> Number:
         """Copy a row, evened out as the weights were, and return the sum of its squares."""
         width = target().lanes
-        for start in range(self.of_depth.shape[0] // width * width, padded + width, width):  # type: ignore[arg-type]
+        for start in range(self.of_depth.shape[0] // width * width, padded + width, width):
             row[Lanes(start, width)] = 0.0
         squares = accumulator(0.0, width=2 * width)
         for start, line in runs(source):
@@ -169,7 +170,7 @@ def balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
 def _survey(panels: In, rows: Out, columns: Out) -> None:
     """Find the scale of each column, and each panel's part of the squares of the rows once the columns are scaled."""
     count, depth, wide = panels.shape
-    js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]  # type: ignore[arg-type]
+    js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]
     for p in parallel(count):
         squares, sizes = ([accumulator(0.0) for _ in js] for _ in range(2))
         for k in loop(depth):
@@ -190,7 +191,7 @@ def _survey(panels: In, rows: Out, columns: Out) -> None:
 def _even_out(panels: Out, factors: In, columns: Out) -> None:
     """Scale the rows and the columns. Then sum each column's b₀b₁, and count its tiny entries."""
     count, depth, wide = panels.shape
-    js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]  # type: ignore[arg-type]
+    js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]
     for p in parallel(count):
         own = [select(columns[0, p, j] == 0.0, 0.0, 1.0 / columns[0, p, j]) for j in js]
         pairs, tiny = ([accumulator(0.0) for _ in js] for _ in range(2))

@@ -7,8 +7,24 @@ from typing import Any
 
 from glassine import dims
 from glassine.dtypes import f32, i64
-from glassine.jit import In, Lanes, Number, Out, Tensor, clamp, fail_if, kernel, lanes, loop, number, parallel, scratch
-from glassine.jit import select, target, when  # fmt: skip
+from glassine.jit import (  # fmt: skip
+    In,
+    Lanes,
+    Number,
+    Out,
+    Tensor,
+    clamp,
+    fail_if,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    scratch,
+    select,
+    target,
+    when,
+)
 from glassine.kernels import tiles
 from glassine.kernels.functions import FUNCTIONS
 
@@ -80,7 +96,7 @@ def recur(
             def parts(i: Any, gate: int, j: Lanes, t: Any = t, way: Any = way, first: Any = first) -> Any:
                 return projected[t, first + i, way, gate, j], carried[i, gate, j] + bias[way, gate, j]
 
-            multiply(states[0], 0, 2 if resets_first else gates)  # type: ignore[arg-type]
+            multiply(states[0], 0, 2 if resets_first else gates)
             if resets_first:
                 for i in loop(height):
                     for j in lanes(units):
@@ -91,7 +107,7 @@ def recur(
                 for j in lanes(units):
                     peeps = peepholes and [peepholes[way, gate, j] for gate in range(3)]
                     old = [state[i, j] for state in states]
-                    new = _step(cell, [parts(i, gate, j) for gate in range(gates)], peeps, *old)  # type: ignore[arg-type]
+                    new = _step(cell, [parts(i, gate, j) for gate in range(gates)], peeps, *old)
                     y[t, way, first + i, j] = select(running, new[0], 0.0)
                     with when(running):
                         for state, value in zip(states, new):

@@ -134,7 +134,7 @@ def _separably(
             store(result, i)
         return
     down, across = axes
-    everything = Lanes(0, between.shape[-1])  # type: ignore[arg-type]
+    everything = Lanes(0, between.shape[-1])
     height = 0
     for j in loop(across.points):
         results = transform(down, [load(i, j) for i in range(down.points)])
@@ -162,7 +162,7 @@ def _transform_tile(x: Tensor, zeros: Tensor, tile: Any, v: Tensor, axes: Sequen
             at = [start - axis.begin + offset * axis.gap for start, offset, axis in zip(starts, offsets, axes)]
             inside = functools.reduce(Number.__and__, ((p >= 0) & (p < n) for p, n in zip(at, x.shape[1:])))
             sources[offsets] = select(inside, x.address(image, *at), zeros.address())
-    for c in lanes(x.shape[-1], width=between.shape[-1]):  # type: ignore[arg-type]
+    for c in lanes(x.shape[-1], width=between.shape[-1]):
 
         def store(value: Number, *index: Any, c: Lanes = c) -> None:
             v[(*index, c)] = value

@@ -293,7 +293,7 @@ class Builder:
         return dim
 
     def _constant(self, name: str, array: np.ndarray, origins: Any = None) -> str:
-        array = np.require(array, requirements="CA")
+        array = np.require(array, requirements=["C", "A"])
         return self.add_slot(name, Slot(TensorType(DType.of(array.dtype), array.shape), array, None, origins or {}))
 
     def _storage(self, name: str, held: TensorType, order: Sequence[int] | None, origins: Any) -> str:

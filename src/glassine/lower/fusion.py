@@ -96,7 +96,7 @@ def concatenated(groups: Sequence[Group], chosen: dict[Node, Lowering | str]) ->
             thick = dims.estimate(part.shape[axis]) >= _THINNEST_PART
             if part in written and sized and alike and thick and node.inputs.count(part) == 1:
                 parts.setdefault(part, (whole, axis, start))
-            start += part.shape[axis]  # type: ignore[assignment]
+            start += part.shape[axis]
     return parts
 
 
@@ -128,18 +128,14 @@ def destination(fused: Group, builder: Builder, order: Sequence[int] | None) -> 
         for x in operands:
             shares = sum(other.base == x.base for other in operands) == 1
             whole = builder.tensor(x.base).size == y.size and x.dtype.itemsize == y.dtype.itemsize
-            if (
-                shares
-                and whole
-                and x.offset == 0
-                and all(n == 1 or a == b for n, a, b in zip(y.shape, x.strides, y.strides))
-            ):
+            aligned = x.offset == 0 and all(n == 1 or a == b for n, a, b in zip(y.shape, x.strides, y.strides))
+            if shares and whole and aligned:
                 builder.draft.in_place.append((x.base, y.base))
     return Destination(y, tuple(operands), tuple(terms.values()))
 
 
 def _follow(operands: Sequence[Tensor]) -> tuple[int, ...] | None:
-    """Return the memory order of the operand with the most to read. On a tie, one that a kernel chose beats row-major."""
+    """Return the memory order of the operand with the most to read. On a tie, a kernel's choice beats row-major."""
 
     def weight(x: Tensor) -> tuple[int, bool]:
         stepping = [size for size, stride in zip(x.shape, x.strides) if stride != 0]

@@ -73,9 +73,9 @@ def packed_constant(
     if dims.estimate(rows) >= tiles.ROWS and math.prod(batch) == 1 and pairing.pays(depth, columns):
         arrays = builder.once(value, (key, "paired"), lambda w: pairing.balance(arrange(w).reshape(depth, columns)))
         if arrays is not None:
-            panels, *scales = (builder.constant(array, f"{value.name}/packed") for array in arrays)
+            panels, of_depth, of_columns = (builder.constant(array, f"{value.name}/packed") for array in arrays)
             panels = panels.expanded((*batch, *panels.shape))
-            return Packed(panels, pairing.Pairing(*scales), ", with paired products")
+            return Packed(panels, pairing.Pairing(of_depth, of_columns), ", with paired products")
     return Packed(builder.prepared(value, key, lambda w: tiles.pack(arrange(w), tiles.width(columns))))
 
 

@@ -74,7 +74,8 @@ def _transposed_convolution(node: Node, builder: Builder) -> None:
     *leading, last = map(_phases, window.kernel, window.strides, window.dilations, window.begins, window.output)
     merges = groups == 1 and all(t.strides[-2] == t.strides[-1] * len(w) for t in y.tensors)
     alike = itertools.groupby(last, lambda phase: (phase.offsets, phase.count) if merges else phase)
-    for *outer, run in itertools.product(*leading, [list(run) for _, run in alike]):
+    runs = [list(run) for _, run in alike]
+    for outer, run in itertools.product(itertools.product(*leading), runs):
         phases = (*outer, run[0])
 
         def view(t: Tensor, phases: Any = phases, columns: int = len(run) * len(w)) -> Tensor:

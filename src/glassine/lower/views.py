@@ -66,4 +66,4 @@ def _split(node: Node, builder: Builder) -> None:
     axis = node.attributes["axis"] % x.rank
     for part in node.outputs:
         builder.alias(part, x.sliced(axis, start, part.shape[axis]))
-        start += part.shape[axis]  # type: ignore[assignment]
+        start += part.shape[axis]

@@ -108,7 +108,7 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
 
 
 def _masked(value: Value) -> tuple[Value, Value] | None:
-    """Return the scores and an additive mask, if `value` adds one or overwrites scores with a hugely negative number."""
+    """Return the scores and an additive mask, if `value` adds one or puts a hugely negative number in."""
     if value.producer.op is Add:
         a, b = _operands(value.producer)
         return (a, b) if _comes_from_product(a) else (b, a) if _comes_from_product(b) else None
