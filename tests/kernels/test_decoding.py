@@ -71,6 +71,14 @@ def test_gather_from_a_packed_table(dtype, bits, has_zero_points):
     assert step.detail == f"gather from a {bits}-bit table"
 
 
+def test_a_table_that_is_computed_stays_packed_too():
+    def look_up(data, indices):
+        return GatherBlockQuantized(ops.Reshape(data, [7, 32]), indices, weights(7, 2), block_size=32)
+
+    (step,) = check(look_up, data=u8[7, 2, 16], indices=i32[9])
+    assert step.detail == "gather from a 4-bit table"
+
+
 def decoder(heads=6, shared=2, width=20, packed=True, pairs=8, past=True, **attributes):
     """One attention layer, with the inputs that ONNX Runtime's model builder gives it."""
     angles = weights(300, pairs)
@@ -174,6 +182,14 @@ def test_forks_resets_and_given_caches():
     stream.reset()
     stream.run(first)
     np.testing.assert_array_equal(stream.run(second)["y"], other)
+
+
+def test_a_run_that_fails_does_not_count():
+    graph = decoder()
+    stream, feed = glassine.Stream(graph, CARRY), feed_of(graph, 2, [2])
+    with pytest.raises(glassine.GlassineError):
+        stream.run(feed | {"mask": np.ones((3, 2), np.int64)})
+    assert_close(stream.run(feed)["y"], interpret(graph, feed_of(graph, 2, [2], 0))["y"])
 
 
 def test_any_output_can_be_carried():

@@ -121,7 +121,7 @@ CONVOLUTIONS = {
 def check_convolution(kind, left, right, constant_weights=True):
     shape, attributes = CONVOLUTIONS[kind]
     w, zeros, channels = draw(right, *shape), draw(right, shape[0]), shape[1] * attributes.get("group", 1)
-    inputs = {"x": left["n", channels, "h", 11], "zero": left[()]} | ({} if constant_weights else {"w": right[shape]})
+    inputs = {"x": left["n", channels, "h", 19], "zero": left[()]} | ({} if constant_weights else {"w": right[shape]})
     runs = [{"n": 2, "h": 7}, {"n": 1, "h": 12}]
     return check(lambda x, zero, w=w: ops.ConvInteger(x, w, zero, zeros, **attributes), runs, **inputs)
 
@@ -239,6 +239,10 @@ def test_scales_along_the_sum_and_float_activations_stay_in_float():
     plan = check(layers, x=u8[5, 20], real=f32[5, 20])
     assert not any(detail.startswith("int8") for detail in details(plan))
     assert details(plan).count("elementwise") == 1  # the weights are not dequantised in every run
+
+
+def test_a_lone_change_of_scale_rounds_as_written():
+    check(lambda x: ops.QuantizeLinear(ops.DequantizeLinear(x, np.float32(0.3)), np.float32(0.2)), x=u8[999])
 
 
 def test_pooling_does_not_move_across_a_negative_scale():

@@ -55,8 +55,27 @@ class Stream:
         """Return the outputs that are not carried.
 
         A carried input starts as zeros, and is empty along any axis whose size the feed does not tell. To start from
-        something else, put it in the feed.
+        something else, put it in the feed. A run that fails does not count.
         """
+        before = dict(self._state), self._length, self._room
+        try:
+            return self._advance(feed, timeout)
+        except BaseException:
+            self._state, self._length, self._room = before
+            raise
+
+    def reset(self) -> None:
+        """Forget what was carried."""
+        self._state = {}
+        self._length = self._room = 0
+
+    def fork(self) -> Stream:
+        """Return a stream that goes on from the same point, independently of this one."""
+        other = copy.copy(self)
+        other._state = {name: value.copy() if name in self._caches else value for name, value in self._state.items()}
+        return other
+
+    def _advance(self, feed: Any, timeout: float | None) -> dict[str, Any]:
         if not isinstance(feed, Mapping) or not self._state or not self._states.isdisjoint(feed):
             self._start(feed)
         if self._caches:  # a guess, to spare a second run: a feed is about as long as its tokens
@@ -70,17 +89,6 @@ class Stream:
         self._length = length
         self._state |= {name: outputs.pop(output) for output, name in self._carried.items()}
         return outputs
-
-    def reset(self) -> None:
-        """Forget what was carried."""
-        self._state = {}
-        self._length = self._room = 0
-
-    def fork(self) -> Stream:
-        """Return a stream that goes on from the same point, independently of this one."""
-        other = copy.copy(self)
-        other._state = {name: value.copy() if name in self._caches else value for name, value in self._state.items()}
-        return other
 
     def _owns_its_caches(self, node: Node) -> bool:
         """Say whether nothing but this node sees its caches, which may then be longer than their contents."""

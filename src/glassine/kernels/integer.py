@@ -79,7 +79,7 @@ def pack_quads(b: In, packed: Out) -> None:
     """Do at run time what `pack` does, with the taps as an axis of their own: `[..., panel, tap, quad, column]`."""
     *batch, taps, depth, columns = b.shape
     panels, _, quads, wide = packed.shape[-4:]
-    across: Any = Lanes(0, wide)  # type: ignore[arg-type]
+    across: Any = Lanes(0, wide)
     for *outer, panel, tap in parallel(*batch, panels, taps, cost=depth * (4 if b.strides[-1] == 1 else 60)):
         source = Lanes(panel * wide, across.width, columns - number(panel) * wide)
         for quad in loop(quads):
@@ -89,6 +89,20 @@ def pack_quads(b: In, packed: Out) -> None:
                 row = b[(*outer, tap, at_most(k, depth - 1), source)].view(u8).to(i32)
                 word = select(k < depth, row, 0) << 8 * place | word
             packed[(*outer, panel, tap, quad, across)] = word
+
+
+@kernel
+def interleave(x: In, y: Out) -> None:
+    """Copy the bytes of `x[..., pixel, channel]`, a plane for each of at most four channels, into rows of pixels."""
+    *rows, count, _ = x.shape
+    channels: Any = x.shape[-1]
+    picks = [i // channels * QUAD + i % channels for i in range(target().lanes * channels)]
+    picks += [0] * (QUAD * target().lanes - len(picks))
+    for *row, _ in parallel(*rows, 1, cost=count):
+        for j in lanes(count):
+            quads = sum(x[(*row, j, c)].to(i32) << 8 * c for c in range(channels))
+            filled = channels * (j.width if j.count is None else j.count)
+            y[(*row, j.start, Lanes(0, len(picks), filled))] = number(quads).view(u8).shuffle(picks)
 
 
 @kernel
@@ -116,7 +130,7 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
         pace = at_most((wide * QUAD + tiles - 1) // tiles, _LINE) if streams else 0
         for tile, row, size in _cover(count, tiles):
             _prefetch(out, row, size)
-            left = cut(row, 0, depth)
+            left: Any = cut(row, 0, depth)
             if isinstance(left, Pointers):
                 source = left.table.address(), left.table.strides[0], left.table.shape[0], left.depth
             else:

@@ -77,8 +77,12 @@ def _unusual_table(node: Node) -> str | None:
         return "it does not pick rows of a matrix that is quantised along them"
     if data.dtype not in (u8, i8, u4, i4) or scales.dtype is not f32 or bits < 4 or block == 0 or block % 2:
         return "its kernel is for even blocks of 4 or 8 bits, with f32 scales"
-    if any(x is not None and (x.constant is None or x.dtype is not data.dtype) for x in (data, zero_points)):
-        return "its table is not constant"
+    if zero_points is not None and zero_points.dtype is not data.dtype:
+        return "its zero points have another type than its table"
+    if data.dtype is not u8 and any(x is not None and x.constant is None for x in (data, zero_points)):
+        return "its table has to be packed, but is not constant"
+    if not data.tensor.is_static:
+        return "the shape of its table is not fixed"
     blocks = dims.ceildiv(node.output.shape[-1], block)
     stored = dims.ceildiv(blocks * bits, 8) if data.dtype is u8 else blocks
     fits = scales.shape == (data.shape[0], blocks) and (not zero_points or zero_points.shape == (data.shape[0], stored))
@@ -86,7 +90,7 @@ def _unusual_table(node: Node) -> str | None:
 
 
 def _unsigned_fields(x: Value, builder: Builder) -> Tensor:
-    """Return a constant as bytes of unsigned fields. Signed ones are raised by half their range."""
+    """Return `x` as bytes of unsigned fields. Signed ones are raised by half their range."""
     if x.dtype is u8:
         return builder.ordered(x)
 

@@ -39,7 +39,8 @@ def in_place(node: Node) -> Any:
 
 @AttendInPlace.reference
 def _(*inputs: Any, settings: Any) -> Any:
-    raise NotImplementedError("a cache grows in place only in native code")
+    """The result alone, for checking a run: a reference may not write to its inputs."""
+    return GroupQueryAttention.kernels["cpu"](*inputs, **dict(settings))[0]
 
 
 def has_no_kernel(node: Node) -> str | None:

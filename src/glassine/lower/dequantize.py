@@ -16,7 +16,7 @@ from glassine.lower.integer import flipped
 from glassine.lower.prepare import CPU_RULES
 from glassine.lower.table import extra_outputs, lowering, operands
 from glassine.ops.nn.quantization import is_per_tensor
-from glassine.ops.nn.spelling import along, cast, plus, scalar, times
+from glassine.ops.nn.spelling import along, cast, constant, plus, scalar, times
 from glassine.passes.folding import MAX_BYTES
 from glassine.rewrite import Visit, rule
 
@@ -63,6 +63,11 @@ def _inputs(node: Node, count: int) -> Any:
     return (*node.inputs, *[None] * count)[:count]
 
 
+def _transposed(x: Value) -> Value:
+    """Transpose a matrix, at once if it is constant: one that is shared would be too large to fold."""
+    return ops.Transpose(x, perm=(1, 0)) if x.constant is None else constant(x.constant.T, x)
+
+
 def _is_short(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes) and int(np.prod(sizes)) <= _LONGEST_SUM
 
@@ -97,9 +102,7 @@ def multiply_quantized(node: Node) -> Value | str | None:
         or (isinstance(right.shape[depth], int) and not _is_short(right.shape[depth]))
     ):
         return "its scales vary within a sum, or its sums might overflow"
-    x, w = (
-        ops.Transpose(q.x, perm=(1, 0)) if attributes.get(flag) else q.x for q, flag in ((a, "transA"), (b, "transB"))
-    )
+    x, w = (_transposed(q.x) if attributes.get(flag) else q.x for q, flag in ((a, "transA"), (b, "transB")))
     sums = ops.MatMulInteger(x, w, a.zero_point, b.zero_point)
     y = cast(sums, f32) * times(a.factor * b.factor, attributes.get("alpha", 1))
     return plus(y, times(bias, attributes["beta"]) if bias and attributes["beta"] else None)

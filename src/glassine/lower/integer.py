@@ -282,7 +282,8 @@ def _padded(x: Tensor, fill: Tensor, window: Any, builder: Builder) -> tuple[Ten
     for axis, start in enumerate(before, 1):
         inner = inner.sliced(axis, start, x.shape[axis])
     builder.launch(copy(fill, whole))
-    builder.launch(copy(x, inner))
+    is_planar = x.strides[-2] == 1 and x.shape[-1] in range(2, QUAD + 1)
+    builder.launch(integer.interleave.launch(x, inner) if is_planar else copy(x, inner))
     return whole, tuple(begin - margin for begin, margin in zip(window.begins, before))
 
 

@@ -13,6 +13,7 @@ from glassine.ir.op import INTERNAL
 from glassine.jit.bytes import round_to_bytes
 from glassine.kernels.functions import FUNCTIONS
 from glassine.lower.fusion import lower_map
+from glassine.lower.integer import ByteConv, ByteMatMul
 from glassine.lower.prepare import CPU_RULES
 from glassine.lower.table import lowering
 from glassine.ops.nn.spelling import constant
@@ -74,17 +75,31 @@ def skip_bytes(node: Node) -> Value | None:
     return ops.Round(ops.Clip(_operands(narrow)[0], float(low - zero), float(high - zero)))
 
 
-def _is_scaled_integer(x: Value) -> bool:
-    """Say whether `x` is a sum of constants and of constant multiples of integers, perhaps rectified."""
+def _is_sum_of_products(x: Value) -> bool:
+    """Say whether `x` comes from an integer product, with nothing but corrections and casts on the way."""
+    while x.producer.op in (ops.Add, ops.Sub, ops.Cast, ops.Squeeze):
+        x = _operands(x)[0]
+    return x.producer.op in (ByteMatMul, ByteConv)
+
+
+def _is_quantized(x: Value) -> bool:
+    """Say whether `x` holds the whole numbers that centred bytes are."""
+    x = _operands(x)[0] if x.producer.op is ops.Sub else x
+    if x.producer.op is ops.Round:
+        return _operands(x)[0].producer.op is ops.Clip
+    return x.producer.op is ops.Cast and _operands(x)[0].dtype in (u8, i8)
+
+
+def _is_layer(x: Value, in_sum: bool = False) -> bool:
+    """Say whether `x` is a scaled integer product, or a sum of such, of scaled bytes and of constants; or its Relu."""
     if not x.has_one_use:
         return False
     if x.producer.op in (ops.Add, ops.Relu):
-        return all(term.constant is not None or _is_scaled_integer(term) for term in _operands(x))
+        in_sum |= x.producer.op is ops.Add and all(term.constant is None for term in _operands(x))
+        return all(term.constant is not None or _is_layer(term, in_sum) for term in _operands(x))
     if x.producer.op is not ops.Mul or _operands(x)[1].constant is None:
         return False
-    whole = _operands(x)[0]
-    whole = _operands(whole)[0] if whole.producer.op is ops.Sub else whole
-    return whole.producer.op is ops.Round or (whole.producer.op is ops.Cast and _operands(whole)[0].dtype.is_integer)
+    return _is_sum_of_products(_operands(x)[0]) or (in_sum and _is_quantized(_operands(x)[0]))
 
 
 def _divided(x: Value, divisor: float) -> Value:
@@ -97,13 +112,13 @@ def _divided(x: Value, divisor: float) -> Value:
 
 @rule(ops.Div, reach=6)
 def merge_scales(node: Node) -> Value | None:
-    """Requantise with one multiplication for each term, and no division."""
+    """Requantise a layer with one multiplication for each term, as QLinearConv does, and no division."""
     x, scale = _operands(node.output)[0], _scalar(node.inputs[1])
     if scale is None or not 1e-20 < scale < 1e20 or x.dtype is not f32 or node.output.exports:
         return None
     if not all(user.op in (ops.Round, RoundToBytes, ops.Clip) for user in node.output.consumers):
         return None
-    return _divided(x, scale) if _is_scaled_integer(x) else None
+    return _divided(x, scale) if _is_layer(x) else None
 
 
 @rule(lambda x, a, b: (x + a) + b)
