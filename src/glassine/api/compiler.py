@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from glassine.api.model import Model
 from glassine.api.options import Options
 from glassine.api.recipe import Progress, Recipe
 from glassine.api.source import Source
+from glassine.jit import target
 from glassine.runtime.resources import default_threads
 
 
@@ -17,6 +19,7 @@ def compile(
     *,
     threads: int | None = None,
     precision: str = "f32",
+    keep_f32: str | Iterable[str] | None = None,
     backend: str = "auto",
     executor: str = "auto",
     passes: Any = (),
@@ -29,6 +32,7 @@ def compile(
     Args:
         threads: The most threads that a run uses. By default, the cores that this process may really use.
         precision: "f32", or "bf16" or "int8" for faster, coarser arithmetic.
+        keep_f32: The names of nodes that stay in f32 whatever `precision` is, or globs of them.
         backend: "auto", "jit" for our kernels alone, "onednn" wherever it can, or "reference" for NumPy alone.
         executor: "auto", "serial", or "dag" to run independent steps at once.
         passes: Rules and node passes of your own, tried before the built-in ones.
@@ -39,13 +43,22 @@ def compile(
     options = Options(
         threads=default_threads() if threads is None else threads,
         precision=precision,
+        keep_f32=_listed(keep_f32),
         backend=backend,
         executor=executor,
         passes=() if passes is None else passes,
         shapes=shapes,
         memory_limit=memory_limit,
     )
+    if precision == "bf16" and backend != "reference" and not target().has_bf16:
+        warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=2)
     if progress is not None:
         progress("reading", 0, 1)
     recipe = Recipe(Source(source), options)
     return Model(recipe, recipe.build(general=False, progress=progress))
+
+
+def _listed(names: Any) -> tuple[Any, ...]:
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        return tuple(names)
+    return () if names is None else (names,)

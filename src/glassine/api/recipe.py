@@ -5,7 +5,9 @@ The compiler is imported only when it is needed. That takes several times as lon
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -14,7 +16,10 @@ from glassine.api.options import Options
 from glassine.api.source import Source
 from glassine.cache.shelf import Shelf, shelf_for
 from glassine.ir import Graph, pin
+from glassine.ir.origins import select_nodes
+from glassine.jit.pool import dispatch, serve
 from glassine.runtime import Program, assemble
+from glassine.runtime.instructions import interpret
 from glassine.runtime.resources import return_garbage
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -48,7 +53,8 @@ class Recipe:
         """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
         from glassine.lower.prepare import prepare
 
-        return prepare(graph, self.options.backend, self.options.passes, general)
+        options, kept = self.options, frozenset(select_nodes(self.options.keep_f32, graph))
+        return prepare(graph, options.backend, options.passes, general, options.precision, kept)
 
     def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
         """Return the plan that bets on the common case, or the `general` one that makes no bets."""
@@ -56,8 +62,9 @@ class Recipe:
         if shelf is not None and (found := shelf.fetch()) is not None:
             self.source.skip_reading(found.external)
             return found.compiled
-        graph = self.graph()
-        compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
+        with _compiling_the_runtime():
+            graph = self.graph()
+            compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
         del graph
         if shelf is not None:
             shelf.store(compiled, operators, self.source.files)
@@ -81,6 +88,7 @@ class Recipe:
             graph,
             backend=options.backend,
             precision=options.precision,
+            keep_f32=options.keep_f32,
             passes=options.passes,
             general=general,
             threads=options.threads,
@@ -90,3 +98,13 @@ class Recipe:
         outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
         executor = "serial" if options.executor == "auto" else options.executor
         return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)
+
+
+@contextlib.contextmanager
+def _compiling_the_runtime() -> Iterator[None]:
+    """Have LLVM start up and compile what every program needs, while this block reads and simplifies the model."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:  # an error here comes up again where the code is needed
+        thread.submit(contextvars.copy_context().run, lambda: [code().address for code in (interpret, dispatch, serve)])
+        yield

@@ -27,6 +27,7 @@ COMMANDS = (
     "check",
     "explain",
     "report",
+    "quantize",
     "cache",
 )  # fmt: skip
 

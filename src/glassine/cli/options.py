@@ -20,5 +20,9 @@ Threads = Annotated[
     int | None, Option("--threads", min=1, metavar="N", help="Default: the cores that this process may use.")
 ]
 Precision = Annotated[str, Option("--precision", metavar="f32|bf16|int8", help="The arithmetic of matrix products.")]
+KeepF32 = Annotated[
+    list[str] | None,
+    Option("--keep-f32", metavar="NODE", help="A node's name, or a glob, that stays in f32. Repeatable."),
+]
 Backend = Annotated[str, Option("--backend", metavar="auto|jit|onednn|reference", help="Whose kernels to use.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of tables.")]

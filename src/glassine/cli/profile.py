@@ -12,7 +12,7 @@ from typer import Option
 
 from glassine.cli.files import check_writable, replacing
 from glassine.cli.loading import compile_model, load_graph, make_feed
-from glassine.cli.options import Backend, Inputs, Json, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
 from glassine.cli.terminal import format_bytes, format_seconds, print_json, print_table, progress
 from glassine.errors import OptionError
 from glassine.insight.profiler import GROUPINGS, Cost, Profile, profile
@@ -33,6 +33,7 @@ def command(
     seed: Seed = 0,
     threads: Threads = None,
     precision: Precision = "f32",
+    keep_f32: KeepF32 = None,
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -42,7 +43,9 @@ def command(
     if trace:
         check_writable(trace, source, *(text.rpartition("=")[2] for text in inputs or ()))
     feed = make_feed(load_graph(source), inputs, shapes, seed)
-    model = compile_model(source, threads=threads, precision=precision, backend=backend, executor=executor)
+    model = compile_model(
+        source, threads=threads, precision=precision, keep_f32=keep_f32, backend=backend, executor=executor
+    )
     with progress("profiling"):
         result = profile(model, feed, runs=runs)
     if trace:

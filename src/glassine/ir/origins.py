@@ -31,6 +31,11 @@ def adopt(graph: Graph) -> None:
                 value.origins[name] = None
 
 
+def select_nodes(patterns: str | Iterable[str], graph: Graph) -> list[str]:
+    """Return the names of the user's nodes that `patterns` stand for."""
+    return select(patterns, dict.fromkeys(origin.name for origin in origins_of(graph)), "node") if patterns else []
+
+
 def select(patterns: str | Iterable[str], names: Collection[str], kind: str) -> list[str]:
     """Return the `names` that each pattern stands for: itself if it is one, else those that it matches as a glob."""
     chosen: dict[str, None] = {}

@@ -34,6 +34,11 @@ class Target:
         """Whether a core can do as many AVX-512 additions as multiply-adds at once, on units of their own."""
         return self.lanes == 16 and self.cpu.startswith("znver")
 
+    @property
+    def has_bf16(self) -> bool:
+        """Whether it has the dot products of bf16 pairs that our kernels use."""
+        return self.has("avx512bf16")
+
     def has(self, feature: str) -> bool:
         """Say whether the CPU has `feature`, by its LLVM name."""
         return feature in self.features

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from glassine.ir import Graph
+from glassine.ir.origins import select_nodes
 from glassine.jit.compiler import Code
 from glassine.jit.launch import Launch
 from glassine.lower import (  # noqa: F401 (they register lowerings)
@@ -47,6 +48,7 @@ def lower(
     *,
     backend: str = "auto",
     precision: str = "f32",
+    keep_f32: Iterable[str] = (),
     passes: Iterable[Any] = (),
     general: bool = False,
     threads: int = 1,
@@ -62,7 +64,8 @@ def lower(
     report = progress or (lambda stage, done, total: None)
     report("simplifying", 0, 1)
     declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]
-    graph = prepare(graph, backend, passes, general)
+    kept = frozenset(select_nodes(keep_f32, graph))
+    graph = prepare(graph, backend, passes, general, precision, kept)
 
     # LLVM releases the GIL, so it compiles on a second thread while this one traces kernels and packs weights.
     with ThreadPoolExecutor(1) as compiler:
@@ -73,7 +76,7 @@ def lower(
                 compiling[launch.code] = compiler.submit(getattr, launch.code, "address")
 
         report("packing weights", 0, 1)
-        plan = schedule(graph, Shared(backend, threads, on_launch, precision), declared)
+        plan = schedule(graph, Shared(backend, threads, on_launch, precision, kept), declared)
         for done, future in enumerate(compiling.values()):
             report("compiling kernels", done, len(compiling))
             future.result()

@@ -27,9 +27,9 @@ def _attend(node: Node, builder: Builder) -> None:
             dense = builder.ordered(mask, (*range(mask.rank - 2), mask.rank - 1, mask.rank - 2))
             bias = dense.expanded((*batch, queries, keys))
     q, k, v = (builder.broadcast(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
-    launch = attention.launch(q, k.transposed(*swapped), v, bias, y, halved=builder.shared.halves, **node.attributes)
+    launch = attention.launch(q, k.transposed(*swapped), v, bias, y, halved=builder.halves, **node.attributes)
     flops = 2 * keys * (q.size + y.size)
-    builder.launch(launch, "attention in blocks" + ", masked" * bool(mask) + ", in bf16" * builder.shared.halves, flops)
+    builder.launch(launch, "attention in blocks" + ", masked" * bool(mask) + ", in bf16" * builder.halves, flops)
 
 
 def _is_shared(mask: Any) -> bool:

@@ -34,15 +34,12 @@ class Shared:
     threads: int
     on_launch: Callable[[Launch], None] = lambda launch: None
     precision: str = "f32"
+    keep_f32: frozenset[str] = frozenset()
+    """The names of the user's nodes to which `precision` does not apply."""
     names: Counter[str] = field(default_factory=Counter)
     slots: dict[str, Slot] = field(default_factory=dict)
     """Every slot, of whichever plan."""
     prepared: dict[Hashable, tuple[np.ndarray, Any]] = field(default_factory=dict)
-
-    @property
-    def halves(self) -> bool:
-        """Whether our kernels are to multiply in bf16, and can."""
-        return self.precision == "bf16" and target().has("avx512bf16")
 
 
 @dataclass
@@ -92,6 +89,12 @@ class Builder:
                 self._equal[left] = self._canonical(guard.right)
 
     # What lowerings use.
+
+    @property
+    def halves(self) -> bool:
+        """Whether the step being built is to multiply in bf16, and can."""
+        is_kept = any(origin.name in self.shared.keep_f32 for origin in self.draft.origins)
+        return self.shared.precision == "bf16" and target().has_bf16 and not is_kept
 
     def read(self, value: Value | None) -> Tensor:
         """Return `value` as it lies in memory, with whatever strides."""

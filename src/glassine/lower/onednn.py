@@ -214,7 +214,7 @@ def _for_bf16(emit: Callable[[Node, Builder], None]) -> Callable[[Node, Builder]
     def emit_either(node: Node, builder: Builder) -> None:
         ours = choose(node, "jit")
         assert isinstance(ours, Lowering) and ours.fuses
-        (emit if builder.shared.precision == "bf16" and status() else ours.emit)(node, builder)
+        (emit if builder.halves and status() else ours.emit)(node, builder)
 
     return emit_either
 
@@ -255,7 +255,7 @@ def _in_even_bands(given: list[Operand]) -> Launch:
 
 def _with_weights(operation: Operation, weights: Value | None, builder: Builder) -> Operation:
     """Say what is known of the weights, if all tasks have the same, and how precisely to multiply by them."""
-    precision = "bf16" if builder.shared.precision == "bf16" else "f32"
+    precision = "bf16" if builder.halves else "f32"
     return replace(operation, constant_weights=bool(weights and weights.constant is not None), precision=precision)
 
 

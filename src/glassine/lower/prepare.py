@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from glassine.errors import GraphError, UnsupportedError
@@ -14,6 +14,7 @@ from glassine.lower.sizes import freeze, infer_and_guard, keep_guards, regions, 
 from glassine.lower.table import choose, not_computable, operands
 from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
 from glassine.passes.attention import ATTENTION
+from glassine.passes.quantize import quantizer
 from glassine.rewrite import Report, RuleSet, drive, rule
 
 CPU_RULES: list[Any] = []
@@ -45,7 +46,14 @@ def fold_defaults(graph: Graph) -> None:
             graph.erase(value.producer)
 
 
-def prepare(source: Graph, backend: str, user_passes: Iterable[Any], general: bool) -> Graph:
+def prepare(
+    source: Graph,
+    backend: str,
+    user_passes: Iterable[Any],
+    general: bool,
+    precision: str = "f32",
+    keep_f32: Collection[str] = (),
+) -> Graph:
     """Return a rewritten copy of `source`."""
     own = RuleSet(user_passes)
     if not len(own):
@@ -78,6 +86,8 @@ def prepare(source: Graph, backend: str, user_passes: Iterable[Any], general: bo
         unify(graph)
         graph.info["reports"] = [optimize_in_place(graph, own, defaults=SIMPLIFY + FUSE)]
         refuse_unsupported(graph)
+        if precision == "int8":
+            graph.info["reports"].append(optimize_in_place(graph, defaults=quantizer(keep_f32)))
         graph.info["reports"].append(optimize_in_place(graph, defaults=SIMPLIFY + CPU_RULES + decompose))
         unify(graph)
         return graph

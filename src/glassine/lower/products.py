@@ -67,7 +67,7 @@ def packed_constant(
     if rows != 0 and math.prod(batch) == 1 and depth > 0 < columns and dots.pays(depth, columns):
         transposed = builder.prepared(value, (key, "dots"), lambda w: arrange(w).reshape(depth, columns).T.copy())
         return Packed(transposed, note=", by dot products", is_transposed=True)
-    if rows != 0 and builder.shared.halves and depth >= _LEAST_HALVED:
+    if rows != 0 and builder.halves and depth >= _LEAST_HALVED:
         panels = builder.prepared(value, (key, "bf16"), lambda w: halving.pack(arrange(w)))
         return Packed(panels, halving.Halving(depth), ", in bf16")
     if dims.estimate(rows) >= tiles.ROWS and math.prod(batch) == 1 and pairing.pays(depth, columns):
