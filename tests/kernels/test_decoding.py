@@ -50,6 +50,11 @@ def test_rounding_activations_loses_nothing_but_their_rounding(each_target, bits
         assert_close(*(next(iter(outputs.values())) for outputs in (model.run({"a": a}), interpret(graph, {"a": a}))))
 
 
+def test_a_broadcast_vector_is_rounded_only_up_to_its_length():
+    (step,) = check(lambda a: product(4, 32, None, 4)(ops.Expand(a, [75])), a=f32[1])
+    assert step.detail.endswith("int8 activations")
+
+
 def test_a_nan_survives_the_rounding_of_activations():
     a = np.ones((2, 75), np.float32)
     a[1, 40] = np.nan

@@ -135,7 +135,10 @@ def round_blocks(a: In, rounded: Out, form: Format) -> None:
 
             def part(j: Any, row: Any = row, block: Any = block) -> Number:
                 start = block * form.block + j
-                return a[(*row, Lanes(start, width, depth - number(start) if depth % form.block else None))]
+                if depth % form.block == 0:
+                    return a[(*row, Lanes(start, width))]
+                real = Lanes(start, width, depth - number(start))
+                return select(real.mask, a[(*row, real)], 0.0)  # a broadcast element would fill the idle lanes too
 
             peak, total = accumulator(0.0, width=width), accumulator(0, i32, width=width)
             for j in loop(0, form.block, width):

@@ -14,6 +14,7 @@ from glassine.jit.tensor import coalesce
 from glassine.kernels import blockwise
 from glassine.kernels.elementwise import copy, fill
 from glassine.lower.builder import Builder
+from glassine.lower.products import with_axis
 from glassine.lower.table import lowering, not_f32
 from glassine.ops.nn.microsoft_quantized import GatherBlockQuantized, MatMulNBits
 
@@ -51,6 +52,7 @@ def _multiply(node: Node, builder: Builder) -> None:
     packed = builder.prepared(weights, (form, scales, zero_points), pack)
     y = builder.destination()
     y = y if bias is None else y.after("Add", builder.read(bias))
+    y = y if left.rank > 1 else y.viewed(lambda tensor: with_axis(tensor, 0))
     a = builder.broadcast(left, (*y.shape[:-1], depth))
     if rounds:
         given, a = a, builder.temporary(u8, *a.shape[:-1], blocks * form.left_bytes)
