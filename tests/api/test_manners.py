@@ -239,6 +239,21 @@ def test_dropping_a_model_frees_its_weights_arenas_and_code_at_once(executor):
     assert code() is None
 
 
+def test_the_graphs_of_many_compiles_do_not_pile_up():
+    source = dense(columns=40_000).SerializeToString()
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(found) is glassine.Graph for found in gc.get_objects())
+        counts = []
+        for _ in range(8):
+            glassine.compile(source)
+            counts.append(sum(type(found) is glassine.Graph for found in gc.get_objects()) - before)
+    finally:
+        gc.enable()
+    assert min(counts) == 0
+
+
 def test_nothing_touches_the_network(monkeypatch, tmp_path):
     attempts = []
     for name in ("socket", "getaddrinfo"):

@@ -136,7 +136,7 @@ def run_capturing(
     owners, recomputed = owners_of(graph), set()
     times = Counter(id(array) for arrays in found.values() for array in arrays)
     for name in names:
-        arrays = []
+        arrays: list[Any] = []
         for value in named[name]:
             is_copy = value in sampler.samples and len(value.origins) == 1
             arrays += (x if is_copy and times[id(x)] == 1 else owned(x) for x in found.get(value, ()))

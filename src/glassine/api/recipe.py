@@ -20,12 +20,12 @@ from glassine.ir.origins import select_nodes
 from glassine.jit.pool import dispatch, serve
 from glassine.runtime import Program, assemble
 from glassine.runtime.instructions import interpret
-from glassine.runtime.resources import return_garbage
+from glassine.runtime.resources import note_garbage
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
 _LARGE_BYTES = 16 << 20
-"""With this much in weights, it is worth some milliseconds to keep no private copy of them, packed or not."""
+"""With this much in weights, a model just compiled moves to its cache entry, which other processes share."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,10 @@ class Recipe:
         del graph
         if shelf is not None:
             shelf.store(compiled, operators, self.source.files)
-        if sum(constant.nbytes for constant in compiled.program.constants.values()) > _LARGE_BYTES:
-            if shelf is not None and (found := shelf.fetch()) is not None:
-                compiled = found.compiled  # whose weights other processes share
-            return_garbage()
+        weights = sum(constant.nbytes for constant in compiled.program.constants.values())
+        if weights > _LARGE_BYTES and shelf is not None and (found := shelf.fetch()) is not None:
+            compiled = found.compiled
+        note_garbage(weights)
         return compiled
 
     def _shelf(self, general: bool) -> Shelf | None:

@@ -24,7 +24,7 @@ def owners_of(graph: Graph) -> dict[Graph, Node]:
 
 def enclosing(node: Node, owners: Mapping[Graph, Node]) -> Iterator[Node]:
     """Yield the nodes that hold `node`, from the innermost."""
-    while node.graph in owners:
+    while node.graph is not None and node.graph in owners:
         yield (node := owners[node.graph])
 
 

@@ -10,6 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+GARBAGE = 8 << 20
+"""Enough to be worth a full collection. Chosen on the server benchmark, with the cache off."""
+
+_garbage = 0
 
 
 def default_threads(root: Path = ROOT) -> int:
@@ -31,11 +35,18 @@ def default_memory_limit(root: Path = ROOT) -> int:
     return limit
 
 
-def return_garbage() -> None:
-    """Give the system what compiling left behind. Graphs are cyclic, and glibc keeps freed memory unless asked."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+def note_garbage(size: int) -> None:
+    """Count the bytes that a compile has left behind, and give them to the system once there are enough.
+
+    Graphs are cyclic, Python's collector does not see how large their arrays are, and glibc keeps freed memory.
+    """
+    global _garbage
+    _garbage += size
+    if _garbage > GARBAGE:
+        _garbage = 0
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
