@@ -163,3 +163,15 @@ def test_a_view_reshapes_exactly_when_numpy_needs_no_copy(seed):
         if reshaped is not None:
             found = np.lib.stride_tricks.as_strided(base, shape, [8 * stride for stride in reshaped.strides])
             assert (found == array.reshape(shape)).all()
+
+
+def test_idle_lanes_load_zero_from_a_repeated_element(each_target):
+    @kernel
+    def last_vector(x: In, y: Out):
+        for j in lanes(x.shape[0]):
+            y[0] = x[j].sum()
+
+    y = np.zeros(1, np.float32)
+    launch = last_vector.launch(Tensor("x", f32, (WIDTH,), (0,)), Tensor.dense("y", f32, (1,)))
+    run(launch, {"x": np.ones(1, np.float32), "y": y}, {"width": 3})
+    assert y == 3

@@ -14,7 +14,7 @@ from glassine.dtypes import DType, boolean, i32, i64, u8
 from glassine.errors import SchemaError
 from glassine.jit.control import Lanes, variable, when
 from glassine.jit.emitter import POINTER, WORD, emitter
-from glassine.jit.numbers import Index, Number, llvm_type, mangled, number, vector
+from glassine.jit.numbers import Index, Number, llvm_type, mangled, number, select, vector
 
 ALIGNMENT = 64
 
@@ -165,7 +165,8 @@ class Tensor:
         run = position if isinstance(position, Lanes) else Lanes(position, 1)
         count = run.width if run.count is None else run.count
         if isinstance(run.step, int) and run.step == 0:
-            return self._load(run.start).splat(run.width)
+            repeated = self._load(run.start).splat(run.width)
+            return repeated if run.count is None else select(run.mask, repeated, 0)
         contiguous = isinstance(run.step, int) and run.step == 1
         if not isinstance(count, int):
             access, where = ("load", run.start) if contiguous else ("gather", run.indices)
