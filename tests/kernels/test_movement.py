@@ -301,3 +301,11 @@ def test_a_size_of_zero_in_the_file_launches_nothing():
 def test_sizes_in_the_file_that_overflow_are_refused(function):
     with pytest.raises(GlassineError):
         glassine.compile(trace(function, x=f32["n"])).run({"x": weights(4)})
+
+
+def test_dropping_one_element_keeps_sizes_simple_and_is_right_on_an_empty_axis():
+    def shifted(x):
+        return ops.Slice(ops.Pad(x, [1, 0]), [0], [-1]) + x, ops.Slice(x, [1], [MOST]) * 2.0
+
+    first, second = check(shifted, [{"n": 5}, {"n": 0}, {"n": 1}], x=f32["n"])[-2:]
+    assert "max" not in str([first.flops, second.flops])
