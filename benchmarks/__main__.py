@@ -19,6 +19,7 @@ from benchmarks.suites.decoding import decoding
 from benchmarks.suites.insight import insight
 from benchmarks.suites.match import match
 from benchmarks.suites.optimize import OPTIMIZERS, optimize
+from benchmarks.suites.precision import PRECISION_ROWS, precision
 from benchmarks.suites.server import SERVER_WORKLOADS, server
 from benchmarks.suites.speed import backends, executors, further, quantized, speed
 from benchmarks.suites.startup import startup
@@ -46,6 +47,7 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
         speed,
         further,
         quantized,
+        precision,
         decoding,
         match,
         startup,
@@ -65,7 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a suite and print its tables. The status is 1 if glassine failed anywhere or a model could not be had."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    workloads = {"server": SERVER_WORKLOADS, "apps": PROGRAMS}.get(options.suite, EVERYTHING)
+    workloads = {"server": SERVER_WORKLOADS, "apps": PROGRAMS, "precision": PRECISION_ROWS}.get(
+        options.suite, EVERYTHING
+    )
     only = _names(parser, options.only, workloads, "workload")
     libraries = _names(parser, options.engines, OPTIMIZERS if options.suite == "optimize" else LIBRARIES, "engine")
     if min(options.threads, options.rounds) < 1:

@@ -25,13 +25,13 @@ class Engine:
 
     library: str
     threads: int = 2
-    options: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         """What tables call it."""
-        return " ".join([self.library, *self.options.values()])
+        return " ".join([self.library, *map(str, self.options.values())])
 
     @property
     def is_peer(self) -> bool:
@@ -60,7 +60,7 @@ def _onnxruntime(path: str, threads: int) -> Session:
     return Session(lambda feed: model.run(None, feed), model)
 
 
-def _openvino(path: str, threads: int) -> Session:
+def _openvino(path: str, threads: int, precision: str = "f32") -> Session:
     # The model converter reports its own import over the network. The runtime works without it.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     import openvino
@@ -68,7 +68,7 @@ def _openvino(path: str, threads: int) -> Session:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bf16 where the CPU has it
+        "INFERENCE_PRECISION_HINT": precision,  # or it picks bf16 where the CPU has it
         "ENABLE_HYPER_THREADING": True,  # or it starts fewer threads than asked for where they would share a core
     }
     model = openvino.Core().compile_model(path, "CPU", settings)

@@ -30,6 +30,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
     reduce,
     requantize,
     resize,
+    row_bytes,
     search,
     transposed,
     views,
