@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -51,6 +52,12 @@ def test_every_node_has_its_fate(mixed):
     }
 
 
+def test_a_model_of_views_alone_has_no_steps_and_loses_no_node(parse):
+    text = "g (float[2, 3] x) => (float[2] y) <int64 i = {1}> { t = Transpose(x)  y = Gather(t, i) }"
+    result = insight.profile(glassine.compile(parse(text)), {"x": np.ones((2, 3), np.float32)}, runs=1)
+    assert (result.steps, [fate.status for fate in result.fates]) == ((), ["view", "view"])
+
+
 def test_a_node_whose_origin_a_pass_drops_is_not_counted_as_known(parse):
     def forget(node, visit):
         if node.name == "/a/c/soft":
@@ -98,7 +105,7 @@ def test_the_command_prints_a_table_and_writes_a_trace(parse, cli, tmp_path):
     slices = [event for event in events if event["ph"] == "X"]
     assert [event["name"] for event in slices] == ["/a/b/product", "/a/c/soft", "/d/kept"]
     assert {event["tid"] for event in slices} == {event["tid"] for event in events if event["ph"] == "M"}
-    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in zip(slices, slices[1:]))
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(slices))
 
     result = cli("profile", "model.onnx", "--runs", 1, "--by", "operator", "--json").json
     assert {cost["name"] for cost in result["costs"]} == {"MatMul", "Softmax"}

@@ -84,6 +84,8 @@ class History:
         yield from (Fate(origin, "constant") for origin in origins_of(self.source) if origin.op == Constant.name)
         for step in sorted(self.plan.walk(), key=_is_copy):
             yield from (Fate(origin, "step", step.name) for origin in step.origins)
+        for plan in (self.plan, *(region for step in self.plan.walk() for region in step.regions)):
+            yield from (Fate(origin, "view") for origin in plan.views)
         yield from _without_steps(self.prepared)
         for rewrite in self.journal:
             status: Any = "folded" if rewrite.rule in _FOLDERS else "removed"
@@ -101,12 +103,8 @@ def _held_by(node: Node) -> Iterator[Origin]:
     return (origin for region in node.regions for inner in region for origin in inner.origins)
 
 
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "StopGradient", "Transpose", "Expand", "Slice"}
-_VIEWS |= {"Split", "ConstantOfShape"}
-
-
 def _without_steps(graph: Graph) -> Iterator[Fate]:
-    """Yield the fates of the nodes that outlive the passes and yet need no step."""
+    """Yield the fates of the nodes that outlive the passes and yet never come to the scheduler."""
     live = set(order(graph))
     for node in graph:
         if node not in live:
@@ -114,8 +112,6 @@ def _without_steps(graph: Graph) -> Iterator[Fate]:
         elif node.op is Sizes or node.op is Constant:
             rule = "freeze_sizes" if node.op is Sizes else "fold_constants"
             yield from (Fate(origin, "folded", rule) for origin in node.origins)
-        elif node.op.name in _VIEWS:
-            yield from (Fate(origin, "view") for origin in node.origins)
         for region in node.regions:
             if "error" in region.info:
                 inner = (origin for held in region.walk() for origin in held.origins)

@@ -114,8 +114,9 @@ class Profile:
 
 
 def _total(name: str, costs: Sequence[Cost]) -> Cost:
-    sums = {key: sum(getattr(cost, key) for cost in costs) for key in ("seconds", "share", "flops", "bytes", "calls")}
-    return Cost(name, **sums, nodes=tuple(dict.fromkeys(node for cost in costs for node in cost.nodes)))
+    columns = zip(*((x.seconds, x.share, x.flops, x.bytes, x.calls) for x in costs))
+    seconds, share, flops, size, calls = map(sum, columns)
+    return Cost(name, seconds, share, flops, size, calls, tuple(dict.fromkeys(node for x in costs for node in x.nodes)))
 
 
 class Stopwatch(Observer):
@@ -170,9 +171,18 @@ def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
 
     def cost(step: Step) -> Cost:
         lead = history.nodes.get(step.origins[0]) if step.origins else None
-        work = meter.count(step.flops) * calls[step], meter.traffic(step) * calls[step]
-        about = step.origins, step.operator, step.detail, scope_of(lead) if lead else ()
-        return Cost(step.name, medians[step] / 1e9, medians[step] / total, *work, calls[step], *about)
+        return Cost(
+            name=step.name,
+            seconds=medians[step] / 1e9,
+            share=medians[step] / total,
+            flops=meter.count(step.flops) * calls[step],
+            bytes=meter.traffic(step) * calls[step],
+            calls=calls[step],
+            nodes=step.origins,
+            operator=step.operator,
+            kernel=step.detail,
+            scope=scope_of(lead) if lead else (),
+        )
 
     return Profile(
         seconds=typical.elapsed / 1e9,

@@ -259,6 +259,10 @@ class Builder:
             viewing.origins = {}
         return name
 
+    def unclaimed(self) -> tuple[Origin, ...]:
+        """Return the origins of the views that no step has taken over."""
+        return tuple(dict.fromkeys(origin for draft in self._unclaimed.values() for origin in draft.origins))
+
     def finish(self, make: Callable[..., Step] | None = None, **fields: Any) -> Step | None:
         """Turn the draft into a step: a native one, or what `make` builds. A draft of views alone needs none."""
         draft = self.draft

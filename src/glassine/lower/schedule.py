@@ -14,7 +14,7 @@ from glassine.guards import Guard
 from glassine.ir import Constant, Graph, Input, Node, Value, evaluate, order
 from glassine.jit import Tensor
 from glassine.lower import fusion
-from glassine.lower.builder import Builder, Shared
+from glassine.lower.builder import Builder, Draft, Shared
 from glassine.lower.sizes import Sizes
 from glassine.lower.table import Lowering, choose
 from glassine.runtime.plan import Plan, PythonStep, Slot, Step
@@ -65,14 +65,20 @@ def emit(graph: Graph, builder: Builder) -> None:
 
 def close(builder: Builder, inputs: Sequence[str], outputs: Sequence[str]) -> Plan:
     """Return the finished plan. Views that only the caller reads count as the work of its last step."""
-    builder.draft.origins = {}
-    for name in outputs:
+    builder.draft = Draft("", {})
+    for name in outputs if builder.steps else ():
         builder.claim(name)
-    if builder.steps and builder.draft.origins:
+    if builder.draft.origins:
         last = builder.steps[-1]
         builder.steps[-1] = replace(last, origins=tuple(dict.fromkeys((*last.origins, *builder.draft.origins))))
-    steps = tuple(builder.steps)
-    return Plan(steps=steps, inputs=tuple(inputs), outputs=tuple(outputs), slots=builder.slots, guards=builder.guards)
+    return Plan(
+        steps=tuple(builder.steps),
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        slots=builder.slots,
+        guards=builder.guards,
+        views=builder.unclaimed(),
+    )
 
 
 def live_guards(graph: Graph, outer: Iterable[Symbol]) -> tuple[list[Guard], set[Symbol]]:

@@ -173,6 +173,8 @@ class Plan:
     guards: tuple[Guard, ...] = ()
     """Each is checked as soon as its symbols are known, before any size that may rest on it is used."""
     executor: str = "serial"
+    views: tuple[Origin, ...] = ()
+    """The nodes of the user's model that only change how memory is read, and that no step has among its origins."""
 
     def walk(self) -> Iterator[Step]:
         """Yield every step, those of nested plans included."""
