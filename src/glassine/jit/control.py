@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llvmlite import ir
-
 from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import DType, i32, i64
 from glassine.errors import SchemaError
-from glassine.jit.emitter import WORD, emitter
+from glassine.jit import ir
+from glassine.jit.emitter import emitter
+from glassine.jit.ir import POINTER, WORD
 from glassine.jit.numbers import Index, Number, clamp, llvm_type, number, select, vector
 
 
@@ -24,19 +24,30 @@ class Variable(Number):
 
     def __init__(self, initial: Number) -> None:
         self.dtype, self.width = initial.dtype, initial.width
-        self._cell = emitter().prologue.alloca(llvm_type(self.dtype, self.width))
-        emitter().builder.store(initial.ir, self._cell)
+        self._cell = emitter().prologue.effect(POINTER, f"alloca {llvm_type(self.dtype, self.width)}")
+        self._assign(initial)
 
     @property
     def ir(self) -> ir.Value:
-        return emitter().builder.load(self._cell, typ=llvm_type(self.dtype, self.width))
+        builder = emitter().builder
+        if self._cell not in builder.block.known:
+            builder.block.known[self._cell] = builder.load(llvm_type(self.dtype, self.width), self._cell, 1)
+        return builder.block.known[self._cell]
+
+    def snapshot(self) -> Number:
+        return self.like(self.ir)
+
+    def _assign(self, value: Number) -> None:
+        builder, held = emitter().builder, value.ir
+        builder.store(held, self._cell, 1)
+        builder.block.known[self._cell] = held
 
     def set(self, value: Any) -> None:
         """Assign `value`."""
         value, tail = number(value, self.dtype).splat(self.width), emitter().tail
         if tail is not None and tail.width == self.width:
             value = select(tail.mask, value, self)
-        emitter().builder.store(value.ir, self._cell)
+        self._assign(value)
 
     def __iadd__(self, other: Any) -> Variable:  # type: ignore[misc]
         self.set(self + other)
@@ -97,14 +108,14 @@ def loop(first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[A
         return
     active, limit, stride, index = emitter(), number(stop), number(step), variable(start)
     body, done = active.block(), active.block()
-    active.builder.cbranch((index < limit).ir, body, done)
-    active.builder.position_at_end(body)
+    active.builder.fork((index < limit).ir, body, done)
+    active.builder.block = body
     current = index.snapshot()
     yield current
-    following = current.like(active.builder.add(current.ir, stride.ir, flags=("nsw",)))
+    following = current.like(active.builder.binary("add nsw", current.ir, stride.ir))
     index.set(following)
-    active.builder.cbranch((following < limit).ir, body, done)
-    active.builder.position_at_end(done)
+    active.builder.fork((following < limit).ir, body, done)
+    active.builder.block = done
 
 
 def lanes(count: Index, *, width: int = 0) -> Iterator[Lanes]:
@@ -133,7 +144,7 @@ def parallel(*extents: Dim, cost: Dim = 1000) -> Iterator[Any]:
     active.work = dims.prod(extents), cost
     if active.work[0] == 0:
         return  # the body may divide by an extent
-    for flat in loop(*(Number(bound, i64) for bound in active.function.args[1:3])):
+    for flat in loop(*(Number(bound, i64) for bound in active.function.parameters[1:3])):
         indices = unravel(flat, extents)
         yield indices[0] if len(extents) == 1 else indices
 
@@ -154,7 +165,7 @@ def unravel(flat: Any, extents: Sequence[Index]) -> tuple[Any, ...]:
 
 
 def _divide_unsigned(a: Any, b: Index) -> Any:
-    return a.like(emitter().builder.udiv(a.ir, number(b).ir)) if isinstance(a, Number) else a // b
+    return a.like(emitter().builder.binary("udiv", a.ir, number(b).ir)) if isinstance(a, Number) else a // b
 
 
 @contextmanager
@@ -165,11 +176,11 @@ def when(condition: Number | bool) -> Iterator[None]:
         return
     active = emitter()
     then, done = active.block(), active.block()
-    active.builder.cbranch(number(condition).ir, then, done)
-    active.builder.position_at_end(then)
+    active.builder.fork(number(condition).ir, then, done)
+    active.builder.block = then
     yield
-    active.builder.branch(done)
-    active.builder.position_at_end(done)
+    active.builder.jump(done)
+    active.builder.block = done
 
 
 def branch(condition: Number | bool) -> Iterator[bool]:
@@ -179,12 +190,12 @@ def branch(condition: Number | bool) -> Iterator[bool]:
         return
     active = emitter()
     blocks, done = {True: active.block(), False: active.block()}, active.block()
-    active.builder.cbranch(condition.ir, *blocks.values())
+    active.builder.fork(condition.ir, blocks[True], blocks[False])
     for case, block in blocks.items():
-        active.builder.position_at_end(block)
+        active.builder.block = block
         yield case
-        active.builder.branch(done)
-    active.builder.position_at_end(done)
+        active.builder.jump(done)
+    active.builder.block = done
 
 
 def cases(subject: Index, options: Sequence[int] | Mapping[int, Any]) -> Iterator[int]:
@@ -193,14 +204,14 @@ def cases(subject: Index, options: Sequence[int] | Mapping[int, Any]) -> Iterato
         yield from [subject] * (subject in options)
         return
     active = emitter()
-    done = active.block()
-    switch = active.builder.switch(number(subject).ir, done)
-    for option in options:
-        switch.add_case(WORD(int(option)), block := active.block())
-        active.builder.position_at_end(block)
+    done, blocks = active.block(), {option: active.block() for option in options}
+    table = " ".join(f"{WORD(int(option))}, {block.label}" for option, block in blocks.items())
+    active.builder.do(f"switch {number(subject).ir}, {done.label} [{table}]")
+    for option, block in blocks.items():
+        active.builder.block = block
         yield option
-        active.builder.branch(done)
-    active.builder.position_at_end(done)
+        active.builder.jump(done)
+    active.builder.block = done
 
 
 @contextmanager
@@ -211,26 +222,25 @@ def forever() -> Iterator[Callable[..., None]]:
 
     def leave(condition: Number | bool = True) -> None:
         staying = active.block()
-        active.builder.cbranch(number(condition).ir, done, staying)
-        active.builder.position_at_end(staying)
+        active.builder.fork(number(condition).ir, done, staying)
+        active.builder.block = staying
 
-    active.builder.branch(body)
-    active.builder.position_at_end(body)
+    active.builder.jump(body)
+    active.builder.block = body
     yield leave
-    active.builder.branch(body)
-    active.builder.position_at_end(done)
+    active.builder.jump(body)
+    active.builder.block = done
 
 
 def give(result: Index = 0) -> None:
     """Return from the function."""
     active = emitter()
-    active.builder.ret(number(result, i64).ir)
-    active.builder.position_at_end(active.block())
+    active.builder.do(f"ret {number(result, i64).ir}")
+    active.builder.block = active.block()
 
 
 def call(address: Index, *arguments: Index) -> Number:
     """Call the native function at `address` with word arguments, and return its word."""
     builder = emitter().builder
-    signature = ir.FunctionType(WORD, [WORD] * len(arguments))
-    function = builder.inttoptr(number(address).ir, signature.as_pointer())
-    return Number(builder.call(function, [number(argument, i64).ir for argument in arguments]), i64)
+    function = builder.convert("inttoptr", number(address).ir, POINTER)
+    return Number(builder.call(WORD, function.name, [number(argument, i64).ir for argument in arguments]), i64)

@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from llvmlite import ir
-
 from glassine.dims import Dim
 from glassine.errors import SchemaError
+from glassine.jit import ir
+from glassine.jit.ir import POINTER, WORD
 from glassine.jit.targets import Target
 
 ENTRY = "entry"
-WORD = ir.IntType(64)
-POINTER = ir.PointerType()
 
 
 class Emitter:
@@ -27,11 +25,8 @@ class Emitter:
 
     def __init__(self, target: Target, parameters: int) -> None:
         self.target = target
-        self.module = ir.Module()
-        self.function = ir.Function(self.module, ir.FunctionType(WORD, [WORD] * parameters), ENTRY)
-        self.function.attributes.add("nounwind")
-        self.prologue = ir.IRBuilder(self.function.append_basic_block())
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.function = ir.Function(ENTRY, parameters)
+        self.prologue, self.builder = ir.Builder(self.function), ir.Builder(self.function)
         self.arguments: dict[Any, ir.Value] = {}
         self.written: dict[Any, None] = {}
         self.callees: dict[Any, None] = {}
@@ -50,25 +45,24 @@ class Emitter:
 
     def word(self, index: int, kind: ir.Type = WORD) -> ir.Value:
         """Return a word of the argument block."""
-        block = self.prologue.inttoptr(self.function.args[0], POINTER)
-        return self.prologue.load(self.prologue.gep(block, [WORD(index)], source_etype=WORD), typ=kind, align=8)
+        block = self.prologue.convert("inttoptr", self.function.parameters[0], POINTER)
+        return self.prologue.load(kind, self.prologue.element_address(WORD, block, WORD(index)), 8)
 
-    def intrinsic(self, name: str, result: ir.Type, operands: Sequence[ir.Value], **options: Any) -> ir.Value:
+    def intrinsic(self, name: str, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
         """Call a function of LLVM's or of the C library."""
-        declared = self.module.globals.get(name)
-        if declared is None:
-            declared = ir.Function(self.module, ir.FunctionType(result, [x.type for x in operands]), name)
-        return self.builder.call(declared, operands, **options)
+        if name not in self.function.declarations:
+            self.function.declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
+        return self.builder.call(result, f"@{name}", operands)
 
     def block(self) -> ir.Block:
         """Return a new basic block."""
-        return self.function.append_basic_block()
+        return self.function.block()
 
     def finish(self) -> str:
         """Close the function and return the module's text."""
-        self.builder.ret(WORD(0))
-        self.prologue.branch(self.function.blocks[1])
-        return str(self.module)
+        self.builder.do("ret i64 0")
+        self.prologue.jump(self.function.blocks[1])
+        return str(self.function)
 
 
 _active: ContextVar[Emitter] = ContextVar("emitter")

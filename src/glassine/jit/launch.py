@@ -16,7 +16,8 @@ from glassine.dtypes import DType, i64
 from glassine.jit import targets
 from glassine.jit.compiler import Code
 from glassine.jit.control import give
-from glassine.jit.emitter import WORD, Emitter, emitter, emitting
+from glassine.jit.emitter import Emitter, emitter, emitting
+from glassine.jit.ir import WORD
 from glassine.jit.numbers import Index, Number, number
 from glassine.jit.targets import Target
 from glassine.jit.tensor import Tensor
@@ -129,7 +130,7 @@ def routine(body: Callable[..., Any]) -> Callable[[], Code]:
     @functools.cache
     def build(chosen: Target) -> Code:
         with emitting(Emitter(chosen, len(inspect.signature(body).parameters))) as active:
-            result = body(*(Number(word, i64) for word in active.function.args))
+            result = body(*(Number(word, i64) for word in active.function.parameters))
             if result is not None:
                 give(result)
             return Code.of(active)

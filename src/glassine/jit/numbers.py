@@ -6,21 +6,20 @@ Float arithmetic may fuse a multiply with an add and is otherwise exact IEEE: in
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
-
-from llvmlite import ir
 
 from glassine import dims
 from glassine.dtypes import DType, boolean, f32, f64, i64
 from glassine.errors import SchemaError
+from glassine.jit import ir
 from glassine.jit.emitter import emitter
 
 Operand: TypeAlias = "Number | dims.Expr | int | float"
 Index: TypeAlias = "Number | dims.Expr | int"
 
-_LANE = ir.IntType(32)
-_CONTRACT = ("contract",)
+_RELATIONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 
 
 def is_native(dtype: DType) -> bool:
@@ -28,13 +27,12 @@ def is_native(dtype: DType) -> bool:
     return dtype in (f32, f64, boolean) or (dtype.is_integer and dtype.bits >= 8)
 
 
+@functools.cache
 def llvm_type(dtype: DType, width: int = 1) -> ir.Type:
     """Return the register type of `width` elements."""
     if not is_native(dtype):
         raise SchemaError(f"kernels cannot compute with {dtype}")
-    floats = {f32: ir.FloatType(), f64: ir.DoubleType()}
-    scalar = floats.get(dtype) or ir.IntType(1 if dtype is boolean else dtype.bits)
-    return scalar if width == 1 else ir.VectorType(scalar, width)
+    return ir.Type({f32: "float", f64: "double", boolean: "i1"}.get(dtype, f"i{dtype.bits}")).times(width)
 
 
 def mangled(dtype: DType, width: int = 1) -> str:
@@ -49,25 +47,25 @@ def _arithmetic(floating: str, signed: str, unsigned: str = "", *, neutral: int 
             return a.snapshot()
         if not isinstance(b, Number | dims.Expr | int | float):
             return NotImplemented
-        a, b = unify(a, b)
-        builder = emitter().builder
-        if a.dtype.is_float:
-            return a.like(getattr(builder, floating)(a.ir, b.ir, flags=_CONTRACT))
-        return a.like(getattr(builder, signed if a.dtype.kind == "int" else unsigned or signed)(a.ir, b.ir))
+        if not isinstance(b, Number) or a.dtype is not b.dtype or a.width != b.width:
+            a, b = unify(a, b)
+        kind = a.dtype.kind
+        operation = f"{floating} contract" if kind == "float" else signed if kind == "int" else unsigned or signed
+        return a.like(emitter().builder.binary(operation, a.ir, b.ir))
 
-    commutes = signed in ("add", "mul", "and_", "or_", "xor")
+    commutes = signed in ("add", "mul", "and", "or", "xor")
     return apply, apply if commutes else lambda b, a: apply(*unify(a, b))
 
 
 def _comparison(relation: str) -> Callable[[Any, Any], Any]:
     def compare(a: Any, b: Any) -> Number:
         a, b = unify(a, b)
-        builder = emitter().builder
         if a.dtype.is_float:
-            emit = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+            test = "fcmp u" if relation == "!=" else "fcmp o"
         else:
-            emit = builder.icmp_signed if a.dtype.kind == "int" else builder.icmp_unsigned
-        return Number(emit(relation, a.ir, b.ir), boolean, a.width)
+            test = "icmp " if relation in ("==", "!=") else "icmp s" if a.dtype.kind == "int" else "icmp u"
+        holds = emitter().builder.binary(test + _RELATIONS[relation], a.ir, b.ir, ir.BIT.times(a.width))
+        return Number(holds, boolean, a.width)
 
     return compare
 
@@ -91,7 +89,7 @@ class Number:
 
     def snapshot(self) -> Number:
         """Return the present value, which later assignments to a variable do not change."""
-        return self.like(self.ir)
+        return self
 
     __add__, __radd__ = _arithmetic("fadd", "add", neutral=0)
     __sub__, __rsub__ = _arithmetic("fsub", "sub", neutral=0)
@@ -99,8 +97,8 @@ class Number:
     __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv", "udiv")
     __floordiv__, __rfloordiv__ = _arithmetic("", "sdiv", "udiv", neutral=1)
     __mod__, __rmod__ = _arithmetic("frem", "srem", "urem")
-    __and__, __rand__ = _arithmetic("", "and_")
-    __or__, __ror__ = _arithmetic("", "or_")
+    __and__, __rand__ = _arithmetic("", "and")
+    __or__, __ror__ = _arithmetic("", "or")
     __xor__, __rxor__ = _arithmetic("", "xor")
     __lshift__, __rlshift__ = _arithmetic("", "shl")
     __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
@@ -109,13 +107,17 @@ class Number:
     __ne__: Any = _comparison("!=")
 
     def __neg__(self) -> Number:
-        return self.like(emitter().builder.fneg(self.ir)) if self.dtype.is_float else 0 - self
+        return self._unary("fneg") if self.dtype.is_float else 0 - self
 
     def __invert__(self) -> Number:
         return self ^ -1
 
     def __abs__(self) -> Number:
         return self.intrinsic("fabs") if self.dtype.is_float else select(self < 0, -self, self)
+
+    def _unary(self, operation: str) -> Number:
+        value = self.ir
+        return self.like(emitter().builder.pure(value.type, f"{operation} {value}"))
 
     def __bool__(self) -> bool:
         raise SchemaError("a kernel's numbers have no value while it is traced; use `when` or `select`, not `if`")
@@ -133,25 +135,27 @@ class Number:
         if dtype is boolean:
             return self != 0
         builder, wanted, signed = emitter().builder, llvm_type(dtype, self.width), self.dtype.kind == "int"
+        if wanted == llvm_type(self.dtype, self.width):  # LLVM's integers have no sign
+            return Number(self.ir, dtype, self.width)
         if self.dtype.is_float and dtype.is_integer:
             # Through a wide signed integer, so that narrow types wrap as in C. Unfrozen, the arbitrary value is poison.
             wide = dtype if dtype.bits == 64 else i64 if dtype.name == "u32" else DType.of("int32")
-            convert = builder.fptosi if wide.kind == "int" else builder.fptoui
-            return _freeze(Number(convert(self.ir, llvm_type(wide, self.width)), wide, self.width)).to(dtype)
+            whole = builder.convert("fptosi" if wide.kind == "int" else "fptoui", self.ir, llvm_type(wide, self.width))
+            return Number(whole, wide, self.width)._unary("freeze").to(dtype)
         if self.dtype.is_float:
-            convert = builder.fpext if dtype.bits > self.dtype.bits else builder.fptrunc
+            convert = "fpext" if dtype.bits > self.dtype.bits else "fptrunc"
         elif dtype.is_float:
-            convert = builder.sitofp if signed else builder.uitofp
+            convert = "sitofp" if signed else "uitofp"
         elif dtype.bits < self.dtype.bits:
-            convert = builder.trunc
+            convert = "trunc"
         else:
-            convert = builder.sext if signed else builder.zext
-        return Number(convert(self.ir, wanted), dtype, self.width)
+            convert = "sext" if signed else "zext"
+        return Number(builder.convert(convert, self.ir, wanted), dtype, self.width)
 
     def view(self, dtype: DType) -> Number:
         """Read the same bits as `dtype`; the width changes to keep their number."""
         width = self.width * self.dtype.bits // dtype.bits
-        return Number(emitter().builder.bitcast(self.ir, llvm_type(dtype, width)), dtype, width)
+        return Number(emitter().builder.convert("bitcast", self.ir, llvm_type(dtype, width)), dtype, width)
 
     def splat(self, width: int) -> Number:
         """Repeat a scalar `width` times. A vector of that width stays as it is."""
@@ -161,15 +165,18 @@ class Number:
             raise SchemaError(f"vectors of {self.width} and {width} elements do not mix")
         value, kind = self.ir, llvm_type(self.dtype, width)
         if isinstance(value, ir.Constant):
-            return Number(_Splat(kind, value), self.dtype, width)
+            return Number(ir.Constant(kind, f"splat ({value})"), self.dtype, width)
         builder = emitter().builder
-        first = builder.insert_element(kind(ir.Undefined), value, _LANE(0))
-        return Number(builder.shuffle_vector(first, first, ir.VectorType(_LANE, width)(None)), self.dtype, width)
+        first = builder.pure(kind, f"insertelement {kind} poison, {value}, i32 0")
+        spread = builder.pure(kind, f"shufflevector {first}, {kind} poison, {ir.LANE.times(width)} zeroinitializer")
+        return Number(spread, self.dtype, width)
 
     def lane(self, index: int) -> Number:
         """Return one element of a vector."""
-        value = self.ir
-        return Number(value if self.width == 1 else emitter().builder.extract_element(value, _LANE(index)), self.dtype)
+        if self.width == 1:
+            return self.snapshot()
+        text = f"extractelement {self.ir}, i32 {index}"
+        return Number(emitter().builder.pure(llvm_type(self.dtype), text), self.dtype)
 
     def shuffle(self, picks: Sequence[int], other: Number | None = None) -> Number:
         """Return the elements `picks` of this vector followed by `other`."""
@@ -177,9 +184,9 @@ class Number:
             return self.lane(picks[0]) if other is None or picks[0] < self.width else other.lane(picks[0] - self.width)
         if self.width == 1:
             return vector([self if other is None or pick == 0 else other for pick in picks])
-        value, mask = self.ir, ir.VectorType(_LANE, len(picks))(list(picks))
-        shuffled = emitter().builder.shuffle_vector(value, value if other is None else other.ir, mask)
-        return Number(shuffled, self.dtype, len(picks))
+        mask = ir.constant_vector([ir.LANE(pick) for pick in picks])
+        text = f"shufflevector {self.ir}, {(self if other is None else other).ir}, {mask}"
+        return Number(emitter().builder.pure(llvm_type(self.dtype, len(picks)), text), self.dtype, len(picks))
 
     def fold(self, combine: Callable[[Number, Number], Number]) -> Number:
         """Combine the elements of a vector pairwise into a scalar. The width must be a power of two."""
@@ -236,10 +243,10 @@ def vector(elements: Sequence[Any], dtype: DType | None = None) -> Number:
         return parts[0]
     kind, values = llvm_type(parts[0].dtype, len(parts)), [part.ir for part in parts]
     if all(isinstance(value, ir.Constant) for value in values):
-        return Number(kind(values), parts[0].dtype, len(parts))
-    result = kind(ir.Undefined)
+        return Number(ir.constant_vector(values), parts[0].dtype, len(parts))
+    result = ir.Value(kind, "poison")
     for index, value in enumerate(values):
-        result = emitter().builder.insert_element(result, value, _LANE(index))
+        result = emitter().builder.pure(kind, f"insertelement {result}, {value}, i32 {index}")
     return Number(result, parts[0].dtype, len(parts))
 
 
@@ -249,7 +256,8 @@ def select(condition: Number | bool, then: Any, otherwise: Any) -> Any:
         return then if condition else otherwise
     a, b = unify(then, otherwise)
     width = max(a.width, condition.width)
-    return Number(emitter().builder.select(condition.ir, a.splat(width).ir, b.splat(width).ir), a.dtype, width)
+    text = f"select {condition.ir}, {a.splat(width).ir}, {b.splat(width).ir}"
+    return Number(emitter().builder.pure(llvm_type(a.dtype, width), text), a.dtype, width)
 
 
 def at_least(x: Any, floor: Any) -> Any:
@@ -285,27 +293,3 @@ def minimum(a: Any, b: Any) -> Any:
 
 def _keeping_nan(result: Any, other: Any) -> Any:
     return select(other != other, other, result) if isinstance(other, Number) and other.dtype.is_float else result
-
-
-class _Splat(ir.Constant):
-    """A constant vector of equal elements, in LLVM's short spelling: printing every lane is slow."""
-
-    def __init__(self, kind: ir.Type, element: ir.Constant) -> None:
-        self.type, self.constant = kind, element
-
-    def _get_reference(self) -> str:
-        return f"splat ({self.constant})"
-
-
-class _Freeze(ir.Instruction):
-    """The one instruction that llvmlite's builder lacks."""
-
-    def descr(self, text: list[str]) -> None:
-        text.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
-
-
-def _freeze(x: Number) -> Number:
-    builder = emitter().builder
-    frozen = _Freeze(builder.block, x.ir.type, "freeze", [x.ir])
-    builder._insert(frozen)
-    return x.like(frozen)

@@ -7,8 +7,6 @@ float one, which takes a turn on the arithmetic units.
 
 from __future__ import annotations
 
-from llvmlite import ir
-
 from glassine.dtypes import DType, f32, u16
 from glassine.jit.emitter import emitter
 from glassine.jit.numbers import Number, llvm_type
@@ -42,6 +40,5 @@ def to_bf16(x: Number) -> Number:
 
 
 def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:
-    values = [operand.ir for operand in operands]
-    signature = ir.FunctionType(llvm_type(dtype, WIDTH), [value.type for value in values])
-    return Number(emitter().builder.asm(signature, text, constraints, values, side_effect=True), dtype, WIDTH)
+    assembly = f'asm sideeffect "{text}", "{constraints}"'
+    return Number(emitter().builder.call(llvm_type(dtype, WIDTH), assembly, [x.ir for x in operands]), dtype, WIDTH)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from llvmlite import ir
-
 from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.dtypes import DType, boolean, i32, i64, u8
 from glassine.errors import SchemaError
+from glassine.jit import ir
 from glassine.jit.control import Lanes, variable, when
-from glassine.jit.emitter import POINTER, WORD, emitter
+from glassine.jit.emitter import emitter
+from glassine.jit.ir import POINTER, WORD
 from glassine.jit.numbers import Index, Number, llvm_type, mangled, number, select, vector
 
 ALIGNMENT = 64
@@ -102,12 +102,12 @@ class Tensor:
 
     def address(self, *indices: Index) -> Number:
         """Return the address of an element; missing indices are 0."""
-        return Number(emitter().builder.ptrtoint(self._pointer(self._position(indices)), WORD), i64)
+        return Number(emitter().builder.convert("ptrtoint", self._pointer(self._position(indices)), WORD), i64)
 
     def prefetch(self, *indices: Index, level: int = 1) -> None:
         """Ask for an element's cache line to be brought to cache `level`. It need not exist."""
         hints = [number(hint, i32).ir for hint in (0, 4 - level, 1)]
-        emitter().intrinsic("llvm.prefetch.p0", ir.VoidType(), [self._pointer(self._position(indices)), *hints])
+        emitter().intrinsic("llvm.prefetch.p0", ir.VOID, [self._pointer(self._position(indices)), *hints])
 
     def __getitem__(self, index: Any) -> Any:
         indices = index if isinstance(index, tuple) else (index,)
@@ -149,14 +149,11 @@ class Tensor:
     def _pointer(self, position: Any) -> ir.Value:
         active = emitter()
         if isinstance(self.base, Number):
-            base = active.builder.inttoptr(self.base.ir, POINTER)
+            base = active.builder.convert("inttoptr", self.base.ir, POINTER)
         else:
             base = active.argument(self.base, POINTER)
         position = number(position)
-        pointer = active.builder.gep(base, [position.ir], source_etype=llvm_type(self._stored))
-        if position.width > 1:
-            pointer.type = ir.VectorType(POINTER, position.width)
-        return pointer
+        return active.builder.element_address(llvm_type(self._stored), base, position.ir, position.width)
 
     def _load(self, position: Any) -> Number:
         builder, dtype = emitter().builder, self._stored
@@ -173,7 +170,7 @@ class Tensor:
             return self._masked(access, where, run.mask, number(0, dtype))
         if not contiguous:
             return vector([self._load(run.start + run.step * i) if i < count else 0 for i in range(run.width)], dtype)
-        loaded = builder.load(self._pointer(run.start), typ=llvm_type(dtype, count), align=dtype.itemsize)
+        loaded = builder.load(llvm_type(dtype, count), self._pointer(run.start), dtype.itemsize)
         part = Number(loaded, dtype, count)
         if count == run.width:
             return part
@@ -192,7 +189,7 @@ class Tensor:
             self._masked(access, where, run.mask, value)
         elif contiguous:
             part = value if count == run.width else value.shuffle(range(count))
-            emitter().builder.store(part.ir, self._pointer(run.start), align=value.dtype.itemsize)
+            emitter().builder.store(part.ir, self._pointer(run.start), value.dtype.itemsize)
         else:
             for lane in range(count):
                 self._store(run.start + run.step * lane, value.lane(lane))
@@ -212,7 +209,7 @@ class Tensor:
         name = f"llvm.masked.{access}.{mangled(value.dtype, value.width)}.{pointers}"
         if access in ("load", "gather"):
             return value.like(emitter().intrinsic(name, value.ir.type, [pointer, mask.ir, value.ir]))
-        emitter().intrinsic(name, ir.VoidType(), [value.ir, pointer, mask.ir])
+        emitter().intrinsic(name, ir.VOID, [value.ir, pointer, mask.ir])
         return value
 
 
@@ -235,7 +232,7 @@ def memory(address: Index, dtype: DType = i64) -> Tensor:
 def scratch(dtype: DType, *shape: Dim) -> Tensor:
     """Return uninitialised, aligned memory that belongs to the running task."""
     active = emitter()
-    start = Number(active.function.args[3], i64) + active.scratch
+    start = Number(active.function.parameters[3], i64) + active.scratch
     active.scratch = active.scratch + dims.round_up(dims.prod(shape) * dtype.itemsize, ALIGNMENT)
     return Tensor.dense(start, dtype, shape)
 

@@ -42,7 +42,6 @@ from glassine.jit.tensor import memory
 ROWS = 6
 """The rows of a full tile. With `width()` columns, its sums take three quarters of the vector registers."""
 
-_UNROLL = 4
 _CHAINS = 8
 _LINE = 64
 
@@ -211,26 +210,25 @@ def _tile(form: str, wide: int) -> Callable[[], Code]:
     ) -> None:  # fmt: skip
         lanes, prefetched = target().lanes, variable(ahead)
 
-        def prefetch(u: int) -> None:
-            if u % stride(wide) == 0:
-                memory(prefetched).prefetch(level=2)
-                prefetched.set(prefetched + pace)
+        def prefetch() -> None:
+            memory(prefetched).prefetch(level=2)
+            prefetched.set(prefetched + pace)
 
         def along(sums: Sums, lines: list[Tensor], weights: Tensor) -> None:
             """Add up the whole depth."""
             if form == "pairs":
                 for k in loop(0, depth, 3):
-                    for u in range(3):
-                        prefetch(u)
+                    for _ in range(3):
+                        prefetch()
                     _paired_products(sums, lines, weights, k)
                 return
-            step = _halved_products if "halves" in form else _products
-            unrolled = depth & -_UNROLL if weights.shape[0] == 1 else 0
-            for k in loop(0, unrolled, _UNROLL):
-                for u in range(_UNROLL):
-                    prefetch(u)
+            step, unroll = _halved_products if "halves" in form else _products, stride(wide)
+            unrolled = depth - depth % unroll if unroll > 1 else depth
+            for k in loop(0, unrolled, unroll):
+                prefetch()
+                for u in range(unroll):
                     step(sums, lines, weights, k, u)
-            for k in loop(unrolled, depth):
+            for k in loop(unrolled, depth) if unroll > 1 else ():
                 step(sums, lines, weights, k, 0)
 
         def across(panel: Number, count: int, height: int) -> None:
