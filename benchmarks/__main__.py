@@ -15,6 +15,7 @@ from benchmarks.engines import LIBRARIES
 from benchmarks.programs import PROGRAMS
 from benchmarks.suites import Settings
 from benchmarks.suites.apps import apps
+from benchmarks.suites.batch import BATCH_ROWS, batch
 from benchmarks.suites.decoding import decoding
 from benchmarks.suites.insight import insight
 from benchmarks.suites.match import match
@@ -57,6 +58,7 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
         backends,
         optimize,
         apps,
+        batch,
         growth,
         fetch,
     )
@@ -67,20 +69,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a suite and print its tables. The status is 1 if glassine failed anywhere or a model could not be had."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    workloads = {"server": SERVER_WORKLOADS, "apps": PROGRAMS, "precision": PRECISION_ROWS}.get(
+    workloads = {"server": SERVER_WORKLOADS, "apps": PROGRAMS, "batch": BATCH_ROWS, "precision": PRECISION_ROWS}.get(
         options.suite, EVERYTHING
     )
     only = _names(parser, options.only, workloads, "workload")
     libraries = _names(parser, options.engines, OPTIMIZERS if options.suite == "optimize" else LIBRARIES, "engine")
-    if min(options.threads, options.rounds) < 1:
-        parser.error("--threads and --rounds must be at least 1")
+    if min(options.threads, options.rounds, options.rows) < 1:
+        parser.error("--threads, --rounds and --rows must be at least 1")
     if options.chart and options.suite not in ("speed", "further"):
         parser.error("--chart draws the suites speed and further")
     for file in filter(None, [options.json, options.chart]):
         if not file.parent.is_dir():
             parser.error(f"cannot write {file}: there is no folder {file.parent}")
 
-    settings = Settings(only, libraries, options.threads, options.rounds, options.avx2)
+    settings = Settings(only, libraries, options.threads, options.rounds, options.avx2, options.rows)
     tables = SUITES[options.suite](settings)
     setup = _setup()
     print(*(table.markdown() for table in tables), ", ".join(f"{k} {v}" for k, v in setup.items()), sep="\n\n")
@@ -105,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--engines", nargs="+", default=[], metavar="NAME", help=f"of {', '.join(LIBRARIES)}; onnxslim in optimize")
     add("--threads", type=int, default=Settings.threads, metavar="N", help="for each engine (default: %(default)s)")
     add("--rounds", type=int, default=Settings.rounds, metavar="N", help="turns for each engine (default: %(default)s)")
+    add("--rows", type=int, default=Settings.rows, metavar="N", help="of the data in batch (default: %(default)s)")
     add("--avx2", action="store_true", help="hold glassine and OpenVINO to AVX2")
     add("--json", type=Path, metavar="FILE", help="also write the tables as JSON")
     add("--chart", type=Path, metavar="FILE.svg", help="also draw the times as a bar chart")

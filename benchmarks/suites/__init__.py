@@ -18,6 +18,7 @@ class Settings:
     threads: int = 2
     rounds: int = 3
     avx2: bool = False
+    rows: int = 20_000
 
     def workloads(self, default: Mapping[str, Workload]) -> list[Workload]:
         """The workloads to measure."""

@@ -28,6 +28,7 @@ COMMANDS = (
     "explain",
     "report",
     "quantize",
+    "batch",
     "cache",
 )  # fmt: skip
 

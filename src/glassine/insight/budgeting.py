@@ -24,7 +24,7 @@ from glassine.insight.profiler import time_runs
 from glassine.insight.tables import format_seconds, format_table
 from glassine.ir import Graph
 from glassine.ir.origins import select_nodes
-from glassine.passes import optimize
+from glassine.passes import FUSE, SIMPLIFY, optimize
 from glassine.runtime import Step
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum")
@@ -146,7 +146,7 @@ def _builder(
     """Return a function from the layers to keep to a compiled model."""
     if calibration is None:
         return lambda keep: api.compile(graph, precision=precision, keep_f32=keep, threads=threads)
-    optimized = optimize(graph)
+    optimized = optimize(graph, defaults=SIMPLIFY + FUSE)
     ranges = calibrate(optimized, calibration)
     return lambda keep: api.compile(quantized(optimized, keep, ranges), threads=threads)
 

@@ -11,7 +11,7 @@ from glassine.api.source import Source
 from glassine.errors import InputError
 from glassine.ir import Graph, Node, Origin
 from glassine.ir.origins import select_nodes
-from glassine.passes import optimize, optimize_in_place
+from glassine.passes import FUSE, SIMPLIFY, optimize, optimize_in_place
 from glassine.passes.quantize import LAYERS, Ranges, obstacle, quantize_shortcut, quantizer
 
 Feed = Mapping[str, Any]
@@ -27,7 +27,7 @@ def quantize(source: Any, calibration: Iterable[Feed] | None = None, *, keep_f32
         keep_f32: The names of nodes to leave as they are, or globs of them.
     """
     original = Source(source).graph()
-    keep, graph = select_nodes(keep_f32, original), optimize(original)
+    keep, graph = select_nodes(keep_f32, original), optimize(original, defaults=SIMPLIFY + FUSE)
     return quantized(graph, keep, None if calibration is None else calibrate(graph, calibration))
 
 

@@ -1,0 +1,140 @@
+"""A data set through a model: cut it into parts, and make those that are missing."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from glassine import dims
+from glassine.batch.cluster import make_on_ray
+from glassine.batch.data import Data, open_data
+from glassine.batch.parts import Parts
+from glassine.batch.predictor import ERROR, Predictor
+from glassine.batch.worker import ROW, Job, Worker
+from glassine.cache import digests, files
+from glassine.errors import InputError, OptionError, RunError
+
+_PART_BYTES, _MOST_ROWS = 64 << 20, 4096
+"""A part is in memory whole, and is what a kill can cost. A larger one has more rows of each length to batch."""
+
+_SAMPLE_ROWS, _TYPICAL_SIZE = 16, 128
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a job has done, in this run and those before it."""
+
+    rows: int
+    """Of the data."""
+    rejected: int
+    """The rows that were set aside."""
+    resumed: int
+    """The rows that an earlier run had done."""
+    seconds: float
+    """Of this run."""
+
+
+def run(
+    predictor: Predictor,
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    part_rows: int | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Summary:
+    """Run every row of `data` through `predictor`, into a folder of Parquet files. Run it again to resume.
+
+    Args:
+        data: A Parquet file, a folder of them, or an NPZ file.
+        part_rows: The rows in each file of the result. By default, what takes about 64 MB, and at most 4,096.
+        ray: The address of a Ray cluster to run on, or "local" to start one. By default it runs in this process.
+        workers: How many Ray workers. By default, as many as the cluster has CPUs for.
+        progress: Called with a stage's name, the rows that are done, and their total.
+    """
+    began, report = time.perf_counter(), progress or (lambda stage, done, total: None)
+    path, parts = Path(data).absolute(), Parts(Path(output).absolute())
+    _check(predictor, path, parts.folder, part_rows=part_rows, workers=workers)
+    if workers is not None and ray is None:
+        raise OptionError("workers are Ray's; in this process, set the threads")
+    table = open_data(path)
+    if not table.rows:
+        raise InputError(f"{path} has no rows")
+    report("compiling", 0, 1)
+    job = _plan(predictor, path, table, parts, part_rows)
+    parts.claim(_describe(job, table))
+
+    sizes = [min(job.part_rows, table.rows - start) for start in range(0, table.rows, job.part_rows)]
+    missing = [index for index in range(len(sizes)) if parts.count(index) is None]
+    done = resumed = table.rows - sum(sizes[index] for index in missing)
+    report("rows", done, table.rows)
+    if missing:
+        for index in _make_here(job, missing) if ray is None else make_on_ray(job, missing, ray, workers):
+            done += sizes[index]
+            report("rows", done, table.rows)
+    parts.sweep()
+
+    counts = [count for index in range(len(sizes)) if (count := parts.count(index)) is not None]
+    if len(counts) < len(sizes):
+        raise RunError(f"{len(sizes) - len(counts)} parts are missing from {parts.folder}; run the job again")
+    if not any(counts):
+        raise InputError(f"no row could be run; the first gave: {parts.first_rejected(ERROR)}")
+    return Summary(table.rows, table.rows - sum(counts), resumed, time.perf_counter() - began)
+
+
+def _check(predictor: Any, data: Path, output: Path, **counts: Any) -> None:
+    if not isinstance(predictor, Predictor):
+        raise OptionError(f"this takes a Predictor, not {type(predictor).__name__}; make one with Predictor(model)")
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, Integral) or int(count) < 1):
+            raise OptionError(f"{name} must be a whole number, 1 or more, not {count!r}")
+    if output.suffix in (".npz", ".npy"):
+        raise OptionError(f"the results are a folder of Parquet files, so {output.name} would be a misleading name")
+    if output.resolve().is_relative_to(data.resolve()):
+        raise OptionError(f"cannot write the results to {output}: the data is read from there")
+
+
+def _plan(predictor: Predictor, path: Path, table: Data, parts: Parts, part_rows: int | None) -> Job:
+    inputs, carried, outputs = predictor._arrange(table.columns)
+    if ROW in (*carried, *outputs):
+        raise OptionError(f'the result would have two columns "{ROW}"; name the columns to keep')
+    columns = list(dict.fromkeys([*(port.name for port in inputs), *carried]))
+    if part_rows is None:
+        sample = table.read(0, _SAMPLE_ROWS, columns)
+        ran = predictor(sample)  # the types leave sizes open, so they are taken from a real run
+        each = (sample.nbytes + ran.nbytes) / len(sample)
+        if all(ran[ERROR].to_pylist()):
+            each += sum(4 * dims.estimate(dims.prod(kind.shape[1:]), _TYPICAL_SIZE) for kind in outputs.values())
+        part_rows = min(max(int(_PART_BYTES / each), 1), _MOST_ROWS)
+    return Job(predictor, path, columns, carried, parts, int(part_rows))
+
+
+def _describe(job: Job, table: Data) -> dict[str, Any]:
+    """Return what must be the same for parts to belong together. Threads and workers may change between runs."""
+    predictor, recipe = job.predictor, job.predictor.model._recipe
+    source, options = recipe.source, recipe.options
+    model = source.serialized
+    return {
+        "model": digests.of_bytes(model)
+        if isinstance(model, bytes)
+        else digests.of_files(source.files, files.folder()),
+        "data": [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in table.files],
+        "columns": job.carried,
+        "outputs": list(predictor._arrange(table.columns)[2]),
+        "pooling": predictor._pool,
+        "precision": (options.precision, options.keep_f32),
+        "rows per part": job.part_rows,
+    }
+
+
+def _make_here(job: Job, indices: Sequence[int]) -> Iterator[int]:
+    worker = Worker(job)
+    for index in indices:
+        worker.make(index)
+        yield index

@@ -1,0 +1,217 @@
+"""A model as a function from rows to rows."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from glassine import api
+from glassine.api import Model
+from glassine.api.inputs import Port
+from glassine.batch.columns import column_of, element_type, from_numpy, rows_of
+from glassine.dtypes import TensorType
+from glassine.errors import GlassineError, InputError, OptionError, UnsupportedError, did_you_mean
+from glassine.ir import Graph
+
+ERROR = "_error"
+POOLS = ("mean", "first")
+_MASK = "attention_mask"
+
+Row = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What to compile. Copies of one order are equal, so a process compiles once however often it is sent one."""
+
+    source: Any = field(compare=False)
+    options: Mapping[str, Any] = field(compare=False)
+    token: uuid.UUID = field(default_factory=uuid.uuid4)
+
+    def compile(self) -> Model:
+        return api.compile(self.source, **{**self.options, "threads": self.options.get("threads") or _ray_cpus()})
+
+
+_compile_once = functools.lru_cache(maxsize=4)(_Order.compile)
+
+
+def _ray_cpus() -> int | None:
+    """Return the CPUs that Ray gave this worker, if this is one."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    if context.get_task_id() is None and context.get_actor_id() is None:
+        return None
+    return max(int(context.get_assigned_resources().get("CPU", 1)), 1)
+
+
+class Predictor:
+    """Runs a model on a table with a column for each input. It suits Ray Data's `map_batches`.
+
+    It pickles without machine code: each process compiles for its own CPU, once, on first use. In a Ray worker,
+    `threads` defaults to the CPUs that the worker was given.
+
+    Args:
+        source: Whatever `glassine.compile` takes. A path must be one that every worker can read.
+        outputs: The outputs to return. By default, all.
+        keep: The columns to carry along. By default, those that are not inputs.
+        pool: "mean" or "first", to reduce outputs of shape [batch, length, width] over their length.
+        batch_size: The most rows in one run of the model.
+        options: Keywords of `glassine.compile`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        outputs: Sequence[str] | None = None,
+        keep: Sequence[str] | None = None,
+        pool: str | None = None,
+        batch_size: int = 32,
+        **options: Any,
+    ) -> None:
+        if pool not in (None, *POOLS):
+            raise OptionError(f'pool must be "mean" or "first", not {pool!r}')
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise OptionError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}")
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+            source = os.path.abspath(source)
+        elif isinstance(source, Graph):
+            from glassine.onnxio import to_bytes  # a start from the cache does without the writer
+
+            source = to_bytes(source)
+        self._order, self._pool, self._batch_size = _Order(source, options), pool, batch_size
+        self._outputs, self._keep = ([names] if isinstance(names, str) else names for names in (outputs, keep))
+        self._model: Model | None = None
+        self._is_copy = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None, "_is_copy": True}
+
+    @property
+    def model(self) -> Model:
+        """The model, compiled for this process."""
+        if self._model is None:
+            self._model = _compile_once(self._order) if self._is_copy else self._order.compile()
+        return self._model
+
+    def __call__(self, batch: pa.Table | Mapping[str, Any]) -> pa.Table:
+        """Return the carried columns, the outputs and `_error`, with the rows in their order.
+
+        A row that cannot be run has null outputs, and the reason in `_error`.
+        """
+        table = batch if isinstance(batch, pa.Table) else pa.table({name: from_numpy(batch[name]) for name in batch})
+        inputs, carried, outputs = self._arrange(table.column_names)
+        columns = {port.name: rows_of(table[port.name]) for port in inputs}
+        outcomes: list[Any] = [_row(inputs, cells) for cells in zip(*columns.values())]
+
+        # Only rows of one shape run together. With no padding, any model gives a row what it would give it alone.
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for index, row in enumerate(outcomes):
+            if not isinstance(row, str):
+                groups.setdefault(tuple(x.shape for x in row.values()), []).append(index)
+        fixed = next((size for port in inputs if isinstance(size := _batch_axis(port), int)), None)
+        for group in groups.values():
+            for part in np.array_split(group, -(-len(group) // (fixed or self._batch_size))):
+                for index, outcome in zip(part, self._run([outcomes[index] for index in part], outputs, fixed)):
+                    outcomes[index] = outcome
+
+        result = {name: table[name] for name in carried}
+        for name, kind in outputs.items():
+            rows = [None if isinstance(outcome, str) else outcome[name] for outcome in outcomes]
+            result[name] = column_of(rows, kind.rank - 1 - self._pools(kind), element_type(kind.dtype))
+        return pa.table(result | {ERROR: pa.array([x if isinstance(x, str) else None for x in outcomes], pa.string())})
+
+    def _arrange(self, columns: Sequence[str]) -> tuple[list[Port], list[str], dict[str, TensorType]]:
+        """Return the inputs that `columns` feed, the columns to carry and the outputs, or say why they do not fit."""
+        inputs = [port for port in self.model.inputs if port.default is None]
+        names = [port.name for port in inputs]
+        if not inputs:
+            raise UnsupportedError("the model has no inputs, so there is nothing to give it row by row")
+        carried = [name for name in columns if name not in names] if self._keep is None else list(self._keep)
+        for name in (*names, *carried):
+            if name not in columns:
+                raise InputError(f'the data has no column "{name}"; it has {", ".join(columns) or "none"}')
+        for port in inputs:
+            _by_row(port, "input")
+        ports = {port.name: port for port in self.model.outputs}
+        for name in self._outputs or ():
+            if name not in ports:
+                raise OptionError(f'the model has no output "{name}"' + did_you_mean(name, ports))
+        outputs = {name: _by_row(ports[name], "output") for name in self._outputs or ports}
+        if clash := next((name for name in carried if name in (*outputs, ERROR)), None):
+            raise OptionError(f'the result would have two columns "{clash}"; name the columns to keep')
+        if self._pool and not any(map(self._pools, outputs.values())):
+            raise OptionError("pooling needs an output of floats with the shape [batch, length, width]")
+        return inputs, carried, outputs
+
+    def _pools(self, output: TensorType) -> bool:
+        return self._pool is not None and output.rank == 3 and output.dtype.is_float
+
+    def _run(self, rows: list[Row], outputs: Mapping[str, TensorType], fixed: int | None) -> Iterator[Row | str]:
+        """Yield each row's outputs or error. A batch that fails is halved until the rows at fault are alone."""
+        filled = rows + rows[-1:] * ((fixed or 0) - len(rows))
+        feed = {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+        try:
+            found = self.model.run(feed)
+            results = {
+                name: self._pooled(found[name], feed) if self._pools(kind) else found[name]
+                for name, kind in outputs.items()
+            }
+        except GlassineError as error:
+            if len(rows) == 1:
+                yield f"{type(error).__name__}: {error}"
+            else:
+                yield from self._run(rows[: len(rows) // 2], outputs, fixed)
+                yield from self._run(rows[len(rows) // 2 :], outputs, fixed)
+            return
+        for name, array in results.items():
+            if len(array) != len(filled):
+                raise UnsupportedError(
+                    f'output "{name}" has {len(array)} rows for {len(filled)} rows of input; choose other outputs'
+                )
+        for index in range(len(rows)):
+            yield {name: array[index, ...] for name, array in results.items()}
+
+    def _pooled(self, states: np.ndarray, feed: Row) -> np.ndarray:
+        mask = feed.get(_MASK)
+        counted = mask != 0 if mask is not None and mask.shape == states.shape[:2] else np.ones(states.shape[:2], bool)
+        if not counted.any(axis=1).all():
+            raise InputError("the row has no position to pool")
+        if self._pool == "first":
+            return states[np.arange(len(states)), counted.argmax(axis=1)]
+        return states.mean(axis=1) if counted.all() else states.mean(axis=1, where=counted[..., np.newaxis])
+
+
+def _by_row(port: Port, role: str) -> TensorType:
+    kind = port.type
+    if not isinstance(kind, TensorType) or not kind.known_shape or kind.dtype.kind == "complex":
+        advice = "; choose other outputs" * (role == "output")
+        raise UnsupportedError(f"{role} {port}, is not a real tensor with an axis for the batch{advice}")
+    return kind
+
+
+def _batch_axis(port: Port) -> Any:
+    return _by_row(port, "input").shape[0]
+
+
+def _row(inputs: Sequence[Port], cells: Sequence[np.ndarray | str]) -> Row | str:
+    """Return one row's inputs, or what is wrong with them. A flat list fills a shape that is fixed."""
+    row = {}
+    for port, cell in zip(inputs, cells):
+        if isinstance(cell, str):
+            return f'column "{port.name}" {cell}'
+        shape: Any = _by_row(port, "input").shape[1:]
+        is_flat = cell.ndim <= 1 and all(isinstance(size, int) for size in shape) and cell.size == np.prod(shape)
+        row[port.name] = cell.reshape(shape) if is_flat else cell
+    return row
