@@ -156,7 +156,7 @@ def test_a_large_graph_without_scopes_draws_only_a_part_of_itself(show):
     for layer in (5, 1100, 2199):
         find(tab, f"layer.{layer}_Neg")
         assert tab.locator(".item.chosen title").text_content() == f"_net_layer.{layer}_Neg"
-        assert tab.locator(".item").count() <= 400
+        assert tab.locator(".item").count() <= 250
 
 
 def test_a_graph_displays_itself_in_a_notebook(show):

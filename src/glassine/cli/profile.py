@@ -13,9 +13,10 @@ from typer import Option
 from glassine.cli.files import check_writable, replacing
 from glassine.cli.loading import compile_model, load_graph, make_feed
 from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
-from glassine.cli.terminal import format_bytes, format_seconds, print_json, print_table, progress
+from glassine.cli.terminal import format_seconds, print_json, progress
 from glassine.errors import OptionError
 from glassine.insight.profiler import GROUPINGS, Cost, Profile, profile
+from glassine.insight.tables import format_bytes
 
 _ALIVE_SHOWN = 5
 
@@ -58,7 +59,7 @@ def command(
         details = {"memory": asdict(result.memory), "nodes": list(map(asdict, result.fates))}
         print_json(summary | {"costs": [_as_json(cost, result) for cost in costs]} | details)
         return
-    _print_costs(result, costs[: top or None], by)
+    print(result.table(by, depth, top or None), end="\n\n")
     if rest := costs[top:] if top else ():
         print(f"{len(rest):,} more take {sum(cost.share for cost in rest):.1%}; --top 0 lists them.")
     _print_summary(result)
@@ -68,17 +69,6 @@ def command(
 
 def _as_json(cost: Cost, result: Profile) -> dict[str, Any]:
     return asdict(cost) | {"gflops": cost.gflops, "share_of_peak": cost.gflops / result.peak_gflops}
-
-
-def _print_costs(result: Profile, costs: list[Cost], by: str) -> None:
-    headings = [by.capitalize(), "Time", "Share", "GFLOP/s", "Of peak", "Bytes", "Calls", "Nodes"]
-    rows = []
-    for cost in costs:
-        speed = (f"{cost.gflops:,.1f}", f"{cost.gflops / result.peak_gflops:.0%}") if cost.flops else ("", "")
-        time = format_seconds(cost.seconds), f"{cost.share:.1%}"
-        kernel = [f"{cost.operator}: {cost.kernel}"] if by == "step" else []
-        rows.append([cost.name, *time, *speed, format_bytes(cost.bytes), cost.calls, len(cost.nodes), *kernel])
-    print_table(headings + ["Kernel"] * (by == "step"), rows, "<>>>>>>>")
 
 
 def _print_summary(result: Profile) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from glassine.dtypes import TensorType
+from glassine.insight.tables import format_bytes as format_bytes
 from glassine.insight.tables import format_seconds as format_seconds
 from glassine.insight.tables import format_table
 
@@ -82,11 +83,3 @@ def describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return str(TensorType.of(value))
     return "none" if value is None else f"{'map' if isinstance(value, dict) else 'sequence'} of {len(value)}"
-
-
-def format_bytes(count: float) -> str:
-    """Return a number of bytes in decimal units."""
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count:.0f} B"

@@ -16,6 +16,7 @@ from glassine.api import Model
 from glassine.errors import OptionError
 from glassine.insight.history import Fate, History, recipe_of
 from glassine.insight.memory import Memory, Meter
+from glassine.insight.tables import format_bytes, format_seconds, format_table
 from glassine.ir import Origin
 from glassine.ir.scopes import scope_of
 from glassine.kernels.peak import measure_gflops
@@ -23,6 +24,8 @@ from glassine.runtime import Executor, Observer, Plan, Span, Step
 from glassine.runtime.machine import clock
 
 GROUPINGS = ("step", "operator", "scope")
+
+_SHOWN = 25
 
 _BUDGET, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
 """Unless told how often, it runs for about so many nanoseconds, within these bounds."""
@@ -100,17 +103,30 @@ class Profile:
             events.append({"ph": "X", "name": step.name, "cat": step.operator, "tid": lane, "args": details, **times})
         return {"traceEvents": [{"pid": 1, **event} for event in events], "displayTimeUnit": "ms"}
 
+    def table(self, by: str = "step", depth: int = 3, top: int | None = _SHOWN) -> str:
+        """Return the `top` rows of `grouped` as text."""
+        return format_table(*self._cells(self.grouped(by, depth)[:top]), "<>>>>>>>")
+
+    def _cells(self, costs: Sequence[Cost]) -> tuple[list[str], list[list[str]]]:
+        rows = []
+        for cost in costs:
+            time = format_seconds(cost.seconds), f"{cost.share:.1%}"
+            speed = (f"{cost.gflops:,.1f}", f"{cost.gflops / self.peak_gflops:.0%}") if cost.flops else ("", "")
+            counts = format_bytes(cost.bytes), f"{cost.calls:,}", f"{len(cost.nodes):,}"
+            rows.append([cost.name, *time, *speed, *counts, cost.kernel and f"{cost.operator}: {cost.kernel}"])
+        kernel = "Kernel" if any(cost.kernel for cost in costs) else ""
+        return ["Name", "Time", "Share", "GFLOP/s", "Of peak", "Bytes", "Calls", "Nodes", kernel], rows
+
+    def __str__(self) -> str:
+        return self.table()
+
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Iterable[str]) -> str:
             return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        rows = [row("th", ["Step", "Operator", "ms", "Share", "GFLOP/s", "Of peak", "MB", "Kernel"])]
-        for cost in (slowest := self.grouped())[:20]:
-            speeds = f"{cost.gflops:.1f}", f"{cost.gflops / self.peak_gflops:.0%}", f"{cost.bytes / 1e6:.2f}"
-            times = f"{cost.seconds * 1e3:.3f}", f"{cost.share:.1%}"
-            rows.append(row("td", [cost.name, cost.operator, *times, *speeds, cost.kernel]))
-        caption = f"{self.seconds * 1e3:.3f} ms a run; the slowest {len(rows) - 1} of {len(slowest)} steps"
-        return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
+        headings, rows = self._cells(self.grouped()[:_SHOWN])
+        caption = f"{format_seconds(self.seconds)} a run; the slowest {len(rows)} of {len(self.steps)} steps"
+        return f"<table><caption>{caption}</caption>{row('th', headings)}{''.join(row('td', x) for x in rows)}</table>"
 
 
 def _total(name: str, costs: Sequence[Cost]) -> Cost:

@@ -14,6 +14,7 @@ from glassine.insight.explainer import Explanation, Story, explain_with
 from glassine.insight.history import History
 from glassine.insight.memory import Meter, measure_bandwidth
 from glassine.insight.profiler import Cost, Profile, profile_with, time_runs
+from glassine.insight.tables import format_bytes, format_seconds
 from glassine.ir import Graph, Origin, pin
 from glassine.ir.viewer import Box, Picture, draw, page
 from glassine.runtime import Plan, Step
@@ -51,8 +52,8 @@ def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, r
             after.boxes[box].scope = before.boxes[links[0]].scope
 
     summary = (
-        f"{timed.seconds * 1e3:,.2f} ms a run on {timed.threads} thread{'s' * (timed.threads > 1)} · "
-        f"{len(timed.fates):,} nodes in {len(timed.steps):,} steps · values peak at {timed.memory.peak / 1e6:,.1f} MB"
+        f"{format_seconds(timed.seconds)} a run on {timed.threads} thread{'s' * (timed.threads > 1)} · "
+        f"{len(timed.fates):,} nodes in {len(timed.steps):,} steps · values peak at {format_bytes(timed.memory.peak)}"
     )
     extras = {"summary": summary, "facts": _overview(timed, told), "run": _run(timed, costs, step_boxes)}
     return page(title or history.source.name or "model", [before, after], **extras)
@@ -106,7 +107,7 @@ def _speed(cost: Cost, peak: float) -> list[str]:
     if not cost.calls:
         return ["It did not run on these inputs."]
     speed = [f"{cost.gflops:,.1f} GFLOP/s, {cost.gflops / peak:.0%} of the peak"] if cost.flops else []
-    return [*speed, f"{cost.bytes / 1e6:,.3f} MB read and written" + (f" in {cost.calls:,} calls" * (cost.calls > 1))]
+    return [*speed, f"{format_bytes(cost.bytes)} read and written" + (f" in {cost.calls:,} calls" * (cost.calls > 1))]
 
 
 def _run(timed: Profile, costs: Mapping[Step, Cost], boxes: Mapping[Step, int]) -> dict[str, Any]:
@@ -127,7 +128,7 @@ def _overview(timed: Profile, told: Explanation) -> dict[str, list[str]]:
     sections = {
         "Near misses": list(map(str, told.misses)),
         "Steps in NumPy": [f"{kernel.step}: {kernel.choice}" for kernel in told.fallbacks],
-        "Alive at the memory peak": [f"{size / 1e6:,.2f} MB {name}" for name, size in timed.memory.alive.items()],
+        "Alive at the memory peak": [f"{format_bytes(size)}: {name}" for name, size in timed.memory.alive.items()],
     }
     return {
         heading: lines[:_MOST_LINES] + [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)

@@ -17,3 +17,11 @@ def format_seconds(seconds: float) -> str:
     """Return a duration to three figures."""
     scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
     return f"{seconds * scale:.0f} {unit}" if seconds * scale >= 99.95 else f"{seconds * scale:#.3g} {unit}"
+
+
+def format_bytes(count: float) -> str:
+    """Return a number of bytes in decimal units."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} B"

@@ -1,7 +1,7 @@
 // The tree of name scopes. Only what is open gets laid out, which is why a model of any size stays smooth.
 
 const MOST_CHILDREN = 40; // a scope with more is cut into runs of neighbours
-const MOST_SHOWN = 400; // beyond this, the scopes that were opened longest ago close again
+const MOST_SHOWN = 250; // beyond this, the scopes that were opened longest ago close again
 const FIRST_SHOWN = 12;
 
 class Tree {
@@ -24,7 +24,7 @@ class Tree {
     while (this.shown().length < FIRST_SHOWN) {
       const closed = this.shown().filter((item) => item.children && !this.opened.has(item));
       if (!closed.length) break;
-      this.opened.add(closed.reduce((a, b) => (b.count > a.count ? b : a)));
+      this.opened.add(closed.reduce((a, b) => ((b.seconds - a.seconds || b.count - a.count) > 0 ? b : a)));
     }
   }
 
