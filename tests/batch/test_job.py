@@ -152,6 +152,8 @@ def test_mistakes_are_named(corpus, tmp_path):
     for name, problem in problems.items():
         with pytest.raises(InputError, match=problem):
             run(Predictor(corpus.model), tmp_path / name, tmp_path / "out")
+    with pytest.raises(OptionError, match='did you mean "threads"'):
+        Predictor(corpus.model, thread=1)
     with pytest.raises(UnsupportedError, match="has 2 rows for 3"):
         Predictor(ir.trace(lambda x: ops.Transpose(x), x=f32["n", 2]))({"x": random_array((3, 2))})
 

@@ -204,6 +204,8 @@ def test_the_command_calibrates_keeps_to_a_budget_and_refuses_mistakes(tmp_path,
     assert relative_error(glassine.compile("q.onnx").run(feed_for(graph)), ir.interpret(graph, feed_for(graph))) < 0.04
     assert "3 layers in dynamic int8" in command("-o", "q.onnx")[1]
     assert "1 of 3 layers stay in f32" in command("--budget", "0.04")[1]
+    if target().has_bf16:
+        assert "1 of 3 layers" in command("--budget", "0.04", "--precision", "bf16", "--calibration", "samples")[1]
     for words in [
         (),
         ("-o", "model.onnx"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import uuid
@@ -80,6 +81,9 @@ class Predictor:
         batch_size: int = 32,
         **options: Any,
     ) -> None:
+        known = [*inspect.signature(api.compile).parameters, *inspect.signature(Predictor).parameters]
+        if unknown := next((name for name in options if name not in known), None):
+            raise OptionError(f'a Predictor has no option "{unknown}"' + did_you_mean(unknown, known))
         if pool not in (None, *POOLS):
             raise OptionError(f'pool must be "mean" or "first", not {pool!r}')
         if not isinstance(batch_size, Integral) or batch_size < 1:

@@ -62,7 +62,8 @@ def command(
 
     if tolerance is not None:
         with progress("measuring") as report:
-            options: Any = {"precision": precision, "static": bool(calibration), "keep_f32": keep, "threads": threads}
+            is_static = calibration is not None and precision == "int8"
+            options: Any = {"precision": precision, "static": is_static, "keep_f32": keep, "threads": threads}
             found = budget(graph, samples, tolerance, progress=report, **options)
         result["budget"], keep = asdict(found), found.keep_f32
         lines.append(str(found))
