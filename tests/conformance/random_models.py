@@ -56,6 +56,7 @@ def nudged_results(model, feed):
     """Return the reference's results when every float that a node computes with is slightly off.
 
     Nudging the inputs alone would not do: a saturated Tanh hides them, yet may itself round to either side of a Floor.
+    Each element gets a nudge of its own, so that two which are all but tied may change places.
     """
     numbers, results = np.random.default_rng(0), []
     typed = onnx.shape_inference.infer_shapes(model).graph
@@ -69,8 +70,9 @@ def nudged_results(model, feed):
             for index, name in enumerate(node.output):
                 if name in floats and node.op_type not in ("Floor", "Ceil", "Round", "Sign", "Cast"):
                     added.output[index] = f"{name}_exact"
-                    factor = np.float32(1 + NUDGE * numbers.uniform(-1, 1))
-                    copy.graph.initializer.append(onnx.numpy_helper.from_array(np.array(factor), f"{name}_nudge"))
+                    span = {"low": 1 - NUDGE, "high": 1 + NUDGE, "seed": numbers.uniform()}
+                    draws = onnx.helper.make_node("RandomUniformLike", [f"{name}_exact"], [f"{name}_nudge"], **span)
+                    copy.graph.node.append(draws)
                     copy.graph.node.append(onnx.helper.make_node("Mul", [f"{name}_exact", f"{name}_nudge"], [name]))
         moved = {
             name: np.asarray(x * (1 + NUDGE * numbers.uniform(-1, 1, x.shape)), x.dtype) if x.dtype.kind == "f" else x
