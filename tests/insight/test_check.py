@@ -46,6 +46,7 @@ def test_the_node_that_makes_the_first_harmful_value_is_named(findings, body, ki
         "m = Log(x)  y = Softmax(m)",
         "m = Add(x, minus)  p = Softmax(m)  bad = IsNaN(p)  y = Where(bad, zero, p)",
         "c = Greater(x, zero)  y = Where(c, x, minus)",
+        "m = Add(x, minus)  p = Softmax(m)  z = CastLike(zero, p)  bad = IsNaN(p)  y = Where(bad, z, p)",
         "y = Clip(x, zero, plus)",
         "r = RandomNormalLike(x)  y = Add(r, x)",
     ],

@@ -47,7 +47,7 @@ def test_it_says_why_a_rule_of_the_users_did_not_apply(parse):
         return ops.Clip(x, 0.0, limit)
 
     text = "g (float[2] x, float top) => (float[2] y) { r = Relu(x)  y = Min(r, top) }"
-    (miss,) = insight.explain(glassine.compile(parse(text), passes=as_clip)).misses
+    (miss,) = insight.explain(glassine.compile(parse(text), passes=iter([as_clip]))).misses
     assert miss.rule == "as_clip"
     assert '"limit" is not a constant' in miss.reason
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from glassine.api.model import Model
@@ -46,7 +46,7 @@ def compile(
         keep_f32=_listed(keep_f32),
         backend=backend,
         executor=executor,
-        passes=() if passes is None else passes,
+        passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,
         shapes=shapes,
         memory_limit=memory_limit,
     )

@@ -52,7 +52,7 @@ class Hunt:
 
     def visit(self, node: Node, operands: Sequence[Any], results: Sequence[Any], turn: int) -> None:
         """Take note of one run of one node."""
-        given = max((self._worst[value] for value in node.inputs if value is not None), default=_Worst.FINITE)
+        given = max((self._worst[value] for value in _read(node) if value is not None), default=_Worst.FINITE)
         made = list(map(_worst, results))
         cause = self._inherited(node)
         if cause and not any(made) and given >= _Worst.INFINITY and node.op.name not in _TESTING:
@@ -73,7 +73,7 @@ class Hunt:
         """Return the birth behind the worst of what `node` was given."""
         if node.op is Input and node.graph in self._owners:
             return self._leaving.get(node.graph) or self._behind(self._owners[node.graph].inputs)
-        return next(filter(None, map(self._leaving.get, node.regions)), None) or self._behind(node.inputs)
+        return next(filter(None, map(self._leaving.get, node.regions)), None) or self._behind(_read(node))
 
     def _behind(self, values: Iterable[Value | None]) -> Birth | None:
         known = [(value, cause) for value in values if value is not None and (cause := self._causes[value])]
@@ -83,6 +83,11 @@ class Hunt:
     def _convict(self, birth: Birth) -> None:
         if self.first is None or birth.number < self.first.number:
             self.first = birth
+
+
+def _read(node: Node) -> Sequence[Value | None]:
+    """Return the inputs whose elements matter. CastLike and its kin take only a type or a shape from their last."""
+    return node.inputs[:-1] if node.op.name.endswith("Like") else node.inputs
 
 
 def _is_to_blame(node: Node, operands: Sequence[Any], given: _Worst, made: _Worst) -> bool:
