@@ -40,7 +40,7 @@ def isolated():
 def test_a_job_loses_no_row_when_one_of_two_workers_is_killed(isolated, corpus, tmp_path):
     corpus.write(600, {77: None})
     script = """
-        import os, signal, sys
+        import os, signal, subprocess, sys
         from pathlib import Path
         import pyarrow.parquet as pq
         import ray
@@ -63,10 +63,15 @@ def test_a_job_loses_no_row_when_one_of_two_workers_is_killed(isolated, corpus, 
         own = rows.map_batches(Predictor(model, pool="mean"), batch_size=5).take_all()
         written = {row["id"]: row["states"] for row in pq.read_table(out).to_pylist()}
         assert len(own) == 20 and all(list(row["states"]) == written[row["id"]] for row in own)
+
+        words = "batch", model, data, "-o", out + "-joined", "--pool", "mean", "--workers", "1"
+        address = ray.get_runtime_context().gcs_address
+        subprocess.run([sys.executable, "-m", "glassine", *words, "--ray", address], check=True)
     """
     (notes := tmp_path / "notes").mkdir()
     isolated("-c", textwrap.dedent(script), corpus.model, corpus.data, tmp_path / "out", notes)
     corpus.assert_embedded(tmp_path / "out", without=[77])
+    corpus.assert_embedded(tmp_path / "out-joined", without=[77])
     assert (tmp_path / "notes.killed").exists()
     processes, _, threads = zip(*(note.name.split() for note in notes.iterdir()))
     assert len(processes) == len(set(processes)) >= 2, "each worker compiles once"

@@ -5,6 +5,7 @@ Ray restarts a worker that dies and gives it its task again. A part is written b
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ def _connected(address: str) -> Iterator[Any]:
         yield ray
         return
     try:
-        ray.init(address, include_dashboard=False, logging_level="error", log_to_driver=False)
+        ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise OptionError(f'cannot connect to Ray at "{address}": {error}') from error
     try:

@@ -94,10 +94,13 @@ class Predictor:
             from glassine.onnxio import to_bytes  # a start from the cache does without the writer
 
             source = to_bytes(source)
-        self._order, self._pool, self._batch_size = _Order(source, options), pool, batch_size
-        self._outputs, self._keep = ([names] if isinstance(names, str) else names for names in (outputs, keep))
+        self._order: _Order = _Order(source, options)
+        self._outputs: Sequence[str] | None = [outputs] if isinstance(outputs, str) else outputs
+        self._keep: Sequence[str] | None = [keep] if isinstance(keep, str) else keep
+        self._pool: str | None = pool
+        self._batch_size: int = int(batch_size)
         self._model: Model | None = None
-        self._is_copy = False
+        self._is_copy: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None, "_is_copy": True}
