@@ -4,6 +4,7 @@ import errno
 import importlib
 import json
 import os
+import platform
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,8 @@ def path(tmp_path):
 def own_registry(monkeypatch):
     module = importlib.import_module("glassine.ir.op")
     monkeypatch.setattr(module, "_registry", dict(module._registry))
+    for op in toolchain.users_operators():  # those of other tests
+        del module._registry[op.domain, op.name]
 
 
 @pytest.mark.parametrize("columns", [8, WIDE])
@@ -116,7 +119,7 @@ def test_options_settings_and_the_cpu_are_in_the_key(path, monkeypatch):
     assert is_cached(path, threads=1, memory_limit=10**9)
     for options in ({"threads": 2}, {"backend": "jit"}, {"executor": "dag"}, {"shapes": {"n": 3}}):
         assert not is_cached(path, **{"threads": 1} | options)
-    monkeypatch.setenv("GLASSINE_TARGET", "sse2" if os.uname().machine == "x86_64" else "neon")
+    monkeypatch.setenv("GLASSINE_TARGET", "sse2" if platform.machine() in ("x86_64", "AMD64") else "neon")
     assert not is_cached(path, threads=1)
     monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
     assert not is_cached(path, threads=1)
@@ -130,7 +133,7 @@ def test_the_general_plan_is_kept_too():
         assert len(cache.entries()) == 2
 
 
-def test_a_users_pass_always_runs(path):
+def test_a_change_in_what_a_pass_reads_is_noticed(path):
     glassine.compile(path)
     settings = {}
 
@@ -144,16 +147,102 @@ def test_a_users_pass_always_runs(path):
         np.testing.assert_array_equal(result, rows() @ weights() * factor)
 
 
-def test_a_users_operator_is_never_stale_and_leaves_other_models_cached(path, own_registry):
+RULE = """
+import os
+import numpy as np
+from glassine import ops
+from glassine.rewrite import rule
+
+FACTOR, TABLE, calls = 1.0, np.ones(1, np.float32), []
+
+def helper(default=1.0):
+    return default
+
+def make(cell):
+    @rule(lambda x: ops.Relu(x))
+    def scale(x):
+        return x * float(1.0 * FACTOR * TABLE[0] * helper() * cell)
+    return scale
+
+passes = [make(1.0)]
+"""
+
+
+def passes_of(text):
+    exec(text, namespace := {"__name__": "mine"})
+    return namespace["passes"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("float(1.0", "float(2.0"),
+        ("= 1.0, np", "= 2.0, np"),
+        ("np.ones(1, np.float32)", "np.full(1, 2, np.float32)"),
+        ("default=1.0", "default=2.0"),
+        ("return default", "return default + default"),
+        ("make(1.0)", "make(2.0)"),
+    ],
+)
+def test_a_rule_is_cached_and_an_edited_one_never_gets_its_plan(path, own_registry, old, new):
+    for expected in (False, True):
+        for factor, text in ((1, RULE), (2, RULE.replace(old, new))):
+            model, found = compiled(path, passes=passes_of(text))
+            assert found == expected
+            np.testing.assert_array_equal(model.run({"x": rows()})["y"], rows() @ weights() * factor)
+
+
+def test_a_function_behind_a_wrapper_is_not_taken_for_its_name(path, own_registry):
+    wrapped = RULE.replace("def helper", "import functools\n@functools.cache\ndef helper")
+    for factor in (1.0, 2.0):
+        model = glassine.compile(path, passes=passes_of(wrapped.replace("default=1.0", f"default={factor}")))
+        np.testing.assert_array_equal(model.run({"x": rows()})["y"], rows() @ weights() * factor)
+
+
+def test_an_edited_pattern_is_noticed(path, own_registry):
+    glassine.compile(path, passes=passes_of(RULE))
+    assert_dense(glassine.compile(path, passes=passes_of(RULE.replace("Relu", "Tanh"))))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["os.getcwd()", "np.random.rand()", "import time", "print(end='')", "calls.append(1)", "open", "np.load"],
+)
+def test_a_rule_that_looks_outside_or_leaves_a_trace_always_runs(path, own_registry, statement):
+    glassine.compile(path, passes=passes_of(RULE.replace("return default", f"{statement}; return default")))
+    assert cache.entries() == []
+
+
+@pytest.mark.parametrize("spelling", ["decomposition", "reference"])
+def test_a_users_operator_is_cached_by_its_code(own_registry, spelling):
+    for expected in (False, True):
+        for factor in (2.0, 3.0):
+            scale = ir.op(lambda x: x, name="Scale", domain="mine", replace=True)
+            getattr(scale, spelling)(lambda x, factor=factor: x * factor)
+            model, found = compiled(dense(last="Scale", domain="mine"))
+            assert found == expected
+            np.testing.assert_array_equal(model.run({"x": rows()})["y"], rows() @ weights() * factor)
+
+
+def test_a_stream_comes_from_the_cache():
+    source = parsed("g (float[2] x, float[2] s) => (float[2] y, float[2] t) { t = Add(x, s) y = Neg(t) }")
+    for _ in range(2):
+        stream = glassine.Stream(source, {"t": "s"})
+        assert [stream.run({"x": np.float32([1, 2])})["y"].tolist() for _ in range(2)] == [[-1, -2], [-2, -4]]
+        assert len(cache.entries()) == 1
+
+
+def test_a_users_operator_is_never_stale_and_leaves_other_models_cached(path, own_registry, monkeypatch):
+    scale = ir.op(lambda x: x, name="Scale", domain="mine", replace=True)
+    scale.decomposition(lambda x: x * float(os.environ["FACTOR"]))
     for factor in (2.0, 3.0):
-        scale = ir.op(lambda x: x, name="Scale", domain="mine", replace=True)
-        scale.decomposition(lambda x, factor=factor: x * factor)
+        monkeypatch.setenv("FACTOR", str(factor))
         result = glassine.compile(dense(last="Scale", domain="mine")).run({"x": rows()})["y"]
         np.testing.assert_array_equal(result, rows() @ weights() * factor)
     assert [is_cached(path), is_cached(path)] == [False, True]
 
 
-def test_a_replaced_kernel_of_ours_turns_the_cache_off(path, monkeypatch):
+def test_a_replaced_kernel_of_ours_is_noticed(path, monkeypatch):
     glassine.compile(path)
     monkeypatch.setitem(ops.Abs.kernels, "cpu", lambda x: x)
     assert not is_cached(path)

@@ -77,7 +77,8 @@ class Recipe:
     def _shelf(self, general: bool) -> Shelf | None:
         if self.source.serialized is None or self.source.changed():
             return None
-        return shelf_for(self.source.serialized, vars(self.options) | {"memory_limit": None, "general": general})
+        options = vars(self.options) | {"memory_limit": None, "passes": None, "general": general}
+        return shelf_for(self.source.serialized, options, self.options.passes)
 
     def _compile(self, graph: Graph, general: bool, progress: Progress | None) -> Compiled:
         from glassine.lower import lower

@@ -32,7 +32,8 @@ class Stream:
     """
 
     def __init__(self, source: Any, carry: Mapping[str, str], **options: Any) -> None:
-        graph = clone(Source(source).graph())[0]
+        origin = Source(source)
+        graph = clone(origin.graph())[0]
         self._carried = _pairs(graph, carry)
         self._caches: dict[str, tuple[int, int]] = {}
         """The heads and the width of each input that grows in place."""
@@ -41,7 +42,8 @@ class Stream:
         for node in list(graph) if options.get("backend") != "reference" else ():
             if node.op is GroupQueryAttention and self._owns_its_caches(node):
                 self._grow_in_place(graph, node)
-        self._model = compile(graph, **options)
+        is_as_stored = origin.serialized is not None and not self._caches  # so the disk cache can hold it
+        self._model = compile(origin.serialized if is_as_stored else graph, **options)
         self._states = {*self._caches, *self._carried.values()}
         self._state: dict[str, Any] = {}
         self._length = self._room = 0

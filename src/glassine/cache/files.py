@@ -31,9 +31,12 @@ _OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(plan|digest|part)")
 
 
 def folder() -> Path | None:
-    """Return where the cache is, or `None` if `GLASSINE_CACHE` is "off". The folder need not exist."""
+    """Return where the cache is, or `None` if `GLASSINE_CACHE` is "off". The folder need not exist.
+
+    There is no cache on Windows: entries hold code, and only POSIX's owners and modes are trusted to keep it private.
+    """
     setting = os.environ.get(FOLDER_SETTING, "")
-    if setting.lower() in ("off", "0"):
+    if setting.lower() in ("off", "0") or not hasattr(os, "geteuid"):
         return None
     if setting:
         return Path(os.path.expanduser(setting)).absolute()

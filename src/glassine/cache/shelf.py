@@ -15,6 +15,7 @@ import numpy as np
 
 from glassine.cache import digests, files, toolchain
 from glassine.cache.entries import Reader, write
+from glassine.cache.fingerprints import fingerprint
 from glassine.cache.image import Image
 from glassine.ir import Op
 
@@ -26,19 +27,32 @@ class Found(NamedTuple):
     external: list[Path]
 
 
-def shelf_for(model: Path | bytes, options: Mapping[str, Any]) -> Shelf | None:
-    """Return the place of `model` compiled with `options`, or `None` if there is no cache or no key for them.
+class _UsersCode(NamedTuple):
+    """The fingerprints of the user's passes and operators. `None` stands for code that may depend on anything."""
 
-    What the user's own code does may depend on anything, so no key can cover it: what it touches is never kept.
-    """
+    passes: str | None
+    operators: dict[Op, str | None]
+
+    @staticmethod
+    def now(passes: Any) -> _UsersCode:
+        return _UsersCode(fingerprint(passes), toolchain.users_operators())
+
+    def covers(self, passes: Any, operators: Collection[Op]) -> bool:
+        """Say whether a compile ran no code without a fingerprint. Any code of the user's may call on any operator."""
+        is_involved = bool(passes) or any(op in operators or toolchain.is_built_in(op) for op in self.operators)
+        return self.passes is not None and (all(self.operators.values()) or not is_involved)
+
+
+def shelf_for(model: Path | bytes, options: Mapping[str, Any], passes: Any) -> Shelf | None:
+    """Return the place of `model` compiled with `options` and `passes`, or `None` if there is no cache or no key."""
     root = files.folder()
     if root is None or not files.size_limit() or not _is_plain(options):
         return None
-    users = toolchain.users_operators()
-    if any(map(toolchain.is_built_in, users)):
+    users = _UsersCode.now(passes)
+    if not users.covers(passes, ()):
         return None
     try:
-        return Shelf(root, model, options, users)
+        return Shelf(root, model, options, passes, users)
     except (OSError, ValueError):
         return None
 
@@ -49,14 +63,17 @@ class Shelf:
     Contents are compared only if there is such an entry, so a first compile does not wait for them to be hashed.
     """
 
-    def __init__(self, root: Path, model: Path | bytes, options: Mapping[str, Any], users: Collection[Op]) -> None:
-        self._root, self._model, self._options, self._users = root, model, options, users
+    def __init__(
+        self, root: Path, model: Path | bytes, options: Mapping[str, Any], passes: Any, users: _UsersCode
+    ) -> None:
+        self._root, self._model, self._options, self._passes, self._users = root, model, options, passes, users
         self._began = time.time_ns()
         self._stamp = None if isinstance(model, bytes) else digests.stamp(model)
         if isinstance(model, Path) and not stat.S_ISREG(model.stat().st_mode):
             raise OSError(f"{model} may not be read twice")
         size = len(model) if isinstance(model, bytes) else model.stat().st_size
-        self._prefix = digests.of_value(toolchain.identity(), sorted(map(repr, users)), options, size) + "-"
+        code = users.passes, sorted(map(repr, users.operators.items()))
+        self._prefix = digests.of_value(toolchain.identity(), code, options, size) + "-"
         self._digest: str | None = None
         self._hashing: threading.Thread | None = None
 
@@ -82,7 +99,9 @@ class Shelf:
             self._hashing.join()
         # A plan may hold what cannot be pickled, and the disk may be full or read-only.
         with contextlib.suppress(Exception):
-            if any(op in operators for op in self._users) or not toolchain.is_as_imported():
+            if not self._users.covers(self._passes, operators) or not toolchain.is_as_imported():
+                return
+            if _UsersCode.now(self._passes) != self._users:  # code that changes what it reads has to run every time
                 return
             files.create(self._root)
             external = self._locate(self._locations() if len(read) > 1 else ())

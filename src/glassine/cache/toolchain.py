@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from glassine.cache import digests, files
+from glassine.cache.fingerprints import fingerprint
 from glassine.ir.op import Op, registered
 from glassine.jit import compiler, targets
 
@@ -35,15 +36,19 @@ def is_as_imported() -> bool:
     return all(digests.stamp(path)[-1] < imported for path in _sources(_PACKAGE))
 
 
-def users_operators() -> list[Op]:
-    """Return the operators that code outside glassine has defined, or has given a kernel or a lowering."""
+def users_operators() -> dict[Op, str | None]:
+    """Return the operators that code outside glassine has defined, or has given a kernel or a lowering.
+
+    Each comes with its fingerprint, if it has one.
+    """
     table = getattr(sys.modules.get("glassine.lower.table"), "_table", {})
-
-    def functions(op: Op) -> list[Any]:
-        lowerings = (lowering.emit for lowering in table.get(op, ()))
-        return [op.schema and op.schema.infer, op.decompose, op.evaluate_sizes, *op.kernels.values(), *lowerings]
-
-    return [op for op in registered() if not all(map(_is_own, functions(op)))]
+    found = {}
+    for op in registered():
+        lowerings = [lowering for lowering in table.get(op, ()) if not _is_own(lowering.emit)]
+        functions = op.schema and op.schema.infer, op.decompose, op.evaluate_sizes, *op.kernels.values()
+        if lowerings or not all(map(_is_own, functions)):
+            found[op] = fingerprint((vars(op), lowerings))
+    return found
 
 
 def is_built_in(op: Op) -> bool:

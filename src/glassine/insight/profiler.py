@@ -21,7 +21,7 @@ from glassine.ir import Origin
 from glassine.ir.scopes import scope_of
 from glassine.kernels.peak import measure_gflops
 from glassine.runtime import Executor, Observer, Plan, Span, Step
-from glassine.runtime.machine import clock
+from glassine.runtime.host import clock
 
 GROUPINGS = ("step", "operator", "scope")
 

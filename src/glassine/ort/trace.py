@@ -12,7 +12,7 @@ from typing import Any
 from glassine.ort.errors import Fail, error
 from glassine.ort.providers import CPU
 from glassine.runtime import Executor, Observer
-from glassine.runtime.machine import clock
+from glassine.runtime.host import clock
 
 _MOST_EVENTS = 1_000_000
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from glassine.errors import MemoryLimitError
 from glassine.jit.direct import aligned
+from glassine.runtime.host import private_pages
 
 SPARE = 64
 """Bytes after each arena, so that a kernel may read a whole vector at the end of the last value."""
@@ -92,7 +93,7 @@ class Arenas:
 def _mapped(size: int) -> np.ndarray:
     """Map privately, so that a forked child gets its own copy, and on huge pages if there is enough to fill one."""
     huge = size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-    pages = mmap.mmap(-1, size + HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = private_pages(size + HUGE_PAGE * huge)
     block = np.frombuffer(pages, np.uint8)
     start = -address_of(block) % HUGE_PAGE if huge else 0
     if huge:

@@ -18,9 +18,10 @@ from glassine.runtime.arenas import address_of
 from glassine.runtime.assemble import assemble
 from glassine.runtime.dag import Crew
 from glassine.runtime.failures import failure
+from glassine.runtime.host import clock
 from glassine.runtime.instructions import FINISHED, LOG_ENTRIES, NEVER, Fixed, Frame
 from glassine.runtime.lanes import Lane, Span
-from glassine.runtime.machine import Machine, clock
+from glassine.runtime.machine import Machine
 from glassine.runtime.observers import Callbacks, Observable, Observer
 from glassine.runtime.operators import kernels_of
 from glassine.runtime.plan import OperatorStep, Plan, PythonStep, Step

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -18,20 +16,11 @@ from glassine.jit import Tensor
 from glassine.jit.direct import aligned
 from glassine.jit.pool import pool
 from glassine.runtime.arenas import LENT, Arenas, address_of
+from glassine.runtime.host import services
 from glassine.runtime.instructions import NEVER, Fixed
 from glassine.runtime.program import Arrival, Grow, Program
 
 _EPOCH = int(Fixed.EPOCH)
-
-
-@functools.cache
-def _libc(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
-
-
-def clock() -> int:
-    """Return the time that the interpreter reads, in nanoseconds."""
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
 
 class Machine:
@@ -51,8 +40,8 @@ class Machine:
         words[program.pointers] += self.address
         self.registers = r = words.data
         r[Fixed.THREADS], r[Fixed.DEADLINE], r[Fixed.SCRATCH_CAPACITY] = threads, NEVER, -1
-        r[Fixed.POOL], r[Fixed.YIELD] = pool.address, _libc("sched_yield")
-        r[Fixed.CLOCK], r[Fixed.CLOCK_ID] = _libc("clock_gettime"), time.CLOCK_MONOTONIC
+        r[Fixed.POOL] = pool.address
+        r[Fixed.CLOCK], r[Fixed.CLOCK_ID], r[Fixed.YIELD] = services()
         for register, code in program.codes:
             r[register] = code.address
         for name, constant in program.constants.items():

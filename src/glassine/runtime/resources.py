@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from glassine.runtime.host import physical_memory, trim_heap
 
 ROOT = Path("/")
 GARBAGE = 8 << 20
@@ -28,7 +29,7 @@ def default_threads(root: Path = ROOT) -> int:
 
 def default_memory_limit(root: Path = ROOT) -> int:
     """Return the bytes of the machine's memory, or of the container's if that is less."""
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = physical_memory()
     for group in _groups(root, "memory"):
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         limit = min([limit, *(int(word) for word in words if word.isdigit())])
@@ -45,8 +46,7 @@ def note_garbage(size: int) -> None:
     if _garbage > GARBAGE:
         _garbage = 0
         gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(ctypes.c_size_t(0))
+        trim_heap()
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

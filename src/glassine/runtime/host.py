@@ -1,0 +1,84 @@
+"""What the runtime asks of the operating system, in POSIX's way and in Windows's."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import time
+from typing import Any, NamedTuple
+
+from glassine.jit.control import call
+from glassine.jit.launch import routine
+from glassine.jit.numbers import Number
+from glassine.jit.tensor import memory
+
+IS_POSIX = os.name == "posix"
+_TICK = 100
+"""The nanoseconds in a unit of Windows's clock."""
+
+
+class Services(NamedTuple):
+    """For native code: `clock(clock_id, timespec)` reads the time as `clock_gettime` does; `pause()` yields the CPU."""
+
+    clock: int
+    clock_id: int
+    pause: int
+
+
+@functools.cache
+def services() -> Services:
+    """Return the addresses of the system's functions that a program calls."""
+    if IS_POSIX:
+        libc = ctypes.CDLL(None)
+        return Services(_address(libc.clock_gettime), time.CLOCK_MONOTONIC, _address(libc.sched_yield))
+    windows = _windows()
+    return Services(_read_ticks().pin(), _address(windows.QueryInterruptTimePrecise), _address(windows.SwitchToThread))
+
+
+def clock() -> int:
+    """Return the time that the interpreter reads, in nanoseconds."""
+    if IS_POSIX:
+        return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+    ticks = ctypes.c_int64()
+    _windows().QueryInterruptTimePrecise(ctypes.byref(ticks))
+    return ticks.value * _TICK
+
+
+def physical_memory() -> int:
+    """Return the bytes of the machine's memory."""
+    if IS_POSIX:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    status = (ctypes.c_int64 * 8)(64)  # a MEMORYSTATUSEX, which begins with its own size
+    _windows().GlobalMemoryStatusEx(status)
+    return int(status[1])
+
+
+def private_pages(size: int) -> mmap.mmap:
+    """Map zeros, of which a forked child gets its own copy."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) if IS_POSIX else mmap.mmap(-1, size)
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. Only glibc needs to be asked."""
+    if IS_POSIX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
+@routine
+def _read_ticks(query: Number, timespec: Number) -> None:
+    """Fill a `timespec` from Windows's clock. The interpreter adds its two words up, so the second may hold it all."""
+    call(query, timespec)
+    words = memory(timespec)
+    words[1] = words[0] * _TICK
+    words[0] = 0
+
+
+@functools.cache
+def _windows() -> Any:
+    return ctypes.CDLL("kernelbase")
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,60 @@
+"""The runtime on a system without POSIX, as far as a stand-in for Windows's library can show."""
+
+from small_models import python
+
+WINDOWS = """
+import ctypes, mmap, os, time, types
+import numpy as np
+import pytest
+import glassine
+from glassine import cache, ir, ops
+from glassine.dtypes import f32
+from glassine.errors import MemoryLimitError, RunTimeoutError
+from glassine.jit import compiler, loader
+from glassine.runtime import host
+
+def function(body):
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda at: body(ctypes.cast(at, ctypes.POINTER(ctypes.c_int64))))
+
+def ticks(words):
+    words[0] = time.monotonic_ns() // 100
+
+def status(words):
+    words[1] = 5_000_000 * (words[0] == 64)
+
+library = types.SimpleNamespace(
+    QueryInterruptTimePrecise=function(ticks),
+    GlobalMemoryStatusEx=function(status),
+    SwitchToThread=ctypes.CFUNCTYPE(None)(lambda: None),
+)
+host.IS_POSIX, host._windows = False, lambda: library
+loader.load = lambda *arguments: None  # as for any object that is not ELF
+for module, names in (
+    (os, "sysconf sched_getaffinity geteuid statvfs O_NOFOLLOW O_NONBLOCK"),
+    (time, "clock_gettime clock_gettime_ns CLOCK_MONOTONIC"),
+    (mmap, "MAP_PRIVATE MAP_ANONYMOUS MADV_HUGEPAGE PROT_READ PROT_EXEC"),
+):
+    for name in names.split():
+        vars(module).pop(name, None)
+
+os.environ.pop("GLASSINE_CACHE", None)
+assert cache.folder() is None and cache.entries() == []
+model = glassine.compile(ir.trace(lambda x: ops.Softmax(ops.Softmax(x, axis=0), axis=1), x=f32["n", 8]))
+(y,) = model.run({"x": np.ones((50_000, 8), np.float32)}, timeout=600).values()
+assert np.allclose(y, 1 / 8)
+with pytest.raises(RunTimeoutError):
+    model.run({"x": np.ones((50_000, 8), np.float32)}, timeout=1e-6)
+with pytest.raises(MemoryLimitError, match="5.0 MB"):
+    model.run({"x": np.ones((500_000, 8), np.float32)})
+
+timespec, before = (ctypes.c_int64 * 2)(), host.clock()
+clock, clock_id, _ = host.services()
+ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(clock)(clock_id, timespec)
+assert before <= timespec[0] * 10**9 + timespec[1] <= host.clock()
+host.trim_heap()
+print("ran")
+"""
+
+
+def test_a_model_runs_within_its_limits_without_posix():
+    assert "ran" in str(python(WINDOWS))
