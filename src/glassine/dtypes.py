@@ -13,6 +13,12 @@ from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.errors import ShapeError, UnsupportedError
 
+__all__ = [
+    "DType", "MapType", "OptionalType", "SequenceType", "TensorType", "bf16", "boolean", "c64", "c128", "f4e2m1",
+    "f6e2m3", "f6e3m2", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz", "f8e8m0", "f16", "f32", "f64", "i2", "i4",
+    "i8", "i16", "i32", "i64", "string", "u2", "u4", "u8", "u16", "u32", "u64",
+]  # fmt: skip
+
 _BY_CODE: dict[int, DType] = {}
 _BY_NUMPY_NAME: dict[str, DType] = {}
 

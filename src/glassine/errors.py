@@ -5,6 +5,11 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+__all__ = [
+    "GlassineError", "GraphError", "InputError", "MemoryLimitError", "ModelError", "OptionError", "PassError",
+    "RunError", "RunTimeoutError", "SchemaError", "ShapeError", "UnsupportedError",
+]  # fmt: skip
+
 
 class GlassineError(Exception):
     """Base of all errors that a model, an input or an option can cause."""

@@ -26,7 +26,7 @@ def command(
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
-    """Write one offline page: the graph before and after, coloured by time, with a timeline and a roofline plot."""
+    """Write one offline page: the graph before and after, a timeline and a roofline plot."""
     check_writable(output, source, *(text.rpartition("=")[2] for text in inputs or ()))
     feed = make_feed(load_graph(source), inputs, shapes, seed)
     model = compile_model(source, threads=threads, precision=precision, backend=backend)

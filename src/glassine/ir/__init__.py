@@ -1,5 +1,6 @@
 """The graph, operators and their type rules, and what is done to whole graphs."""
 
+# ruff: noqa: F401 (names that are not in __all__ are for the other layers)
 from glassine.ir.after import After
 from glassine.ir.clone import clone, inline
 from glassine.ir.dot import to_dot
@@ -16,7 +17,6 @@ from glassine.ir.verify import validate, verify
 
 __all__ = [
     "After", "Constant", "Graph", "Input", "Node", "Op", "Origin", "Schema", "Value", "agree", "broadcast", "building",
-    "clone", "composite", "current_node", "evaluate", "extract", "fresh", "infer", "infer_region", "inline",
-    "interpret", "lookup", "op", "order", "pin", "register", "rename", "run_region", "sort", "to_dot", "trace",
-    "validate", "verify",
+    "clone", "composite", "current_node", "evaluate", "extract", "fresh", "infer", "inline", "interpret", "lookup",
+    "op", "order", "pin", "register", "rename", "to_dot", "trace", "validate", "verify",
 ]  # fmt: skip

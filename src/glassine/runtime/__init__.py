@@ -1,5 +1,6 @@
 """Plans, and what runs them. It knows no passes and no kernels."""
 
+# ruff: noqa: F401 (names that are not in __all__ are for the other layers)
 from glassine.runtime.assemble import assemble
 from glassine.runtime.executor import Executor, Operator
 from glassine.runtime.lanes import Span
@@ -9,7 +10,4 @@ from glassine.runtime.plan import IfStep, LoopStep, NativeStep, OperatorStep, Pl
 from glassine.runtime.program import Program
 from glassine.runtime.workspace import Workspace
 
-__all__ = [
-    "Executor", "IfStep", "LoopStep", "NativeStep", "Observer", "Operator", "OperatorStep", "Plan", "Program",
-    "PythonStep", "Slot", "Span", "Step", "Workspace", "apply", "assemble",
-]  # fmt: skip
+__all__ = ["Executor", "Observer", "Operator", "Plan", "Step", "Workspace", "apply"]

@@ -1,0 +1,47 @@
+"""Every family of kernels gives object code for CPUs that this machine may not be."""
+
+import numpy as np
+import pytest
+from native import weights
+
+from glassine import ops
+from glassine.dtypes import f32, i64, u8
+from glassine.ir import trace
+from glassine.jit import targets
+from glassine.jit.compiler import Code
+from glassine.jit.launch import compiling_for
+from glassine.lower import lower
+from glassine.ops.nn.microsoft_quantized import MatMulNBits
+
+ELF_MACHINES = {"neon": 183, "avx2": 62}
+
+
+def every_family(x, image, sequence, indices, octets):
+    nibbles = np.ones((16, 2, 16), np.uint8)
+    heads = ops.Reshape(x, np.int64([1, 2, -1, 32]))
+    wide = ops.Conv(image, weights(64, 64, 3, 3), pads=(1, 1, 1, 1))
+    strided = ops.Conv(wide, weights(8, 64, 3, 3), strides=(2, 2))
+    return {
+        "gemm": ops.Tanh(x @ weights(64, 24)),
+        "convolutions": ops.MaxPool(ops.Conv(strided, weights(8, 1, 3, 3), group=8), kernel_shape=(2, 2)),
+        "attention": ops.Attention(heads, heads, heads),
+        "recurrent": ops.LSTM(sequence, weights(1, 32, 6), weights(1, 32, 8)),
+        "reductions": ops.ArgMax(ops.Softmax(ops.LayerNormalization(x, weights(64)), axis=-1), axis=1),
+        "indexing": ops.Gather(x, indices),
+        "int8": ops.MatMulInteger(octets, np.ones((64, 16), np.int8)),
+        "4-bit": MatMulNBits(x, nibbles, weights(32), K=64, N=16, bits=4, block_size=32, accuracy_level=4),
+    }
+
+
+@pytest.mark.parametrize("name", ELF_MACHINES)
+def test_every_family_of_kernels_compiles(name, monkeypatch):
+    images = []
+    monkeypatch.setattr(Code, "address", property(lambda code: images.extend(c.image for c in (code, *code.callees))))
+    inputs = {"image": f32[1, 64, 28, 28], "sequence": f32["t", 1, 6], "indices": i64[3], "octets": u8["n", 64]}
+    with compiling_for(targets.TARGETS[name]):
+        plan = lower(trace(every_family, x=f32["n", 64], **inputs), backend="jit", threads=2)
+    assert [step.detail for step in plan.walk() if step.kind == "numpy"] == []
+    details = "\n".join(step.detail for step in plan.walk())
+    families = "GEMM", "Winograd", "depthwise", "attention", "recurrent", "softmax", "gather", "int8 GEMM", "4-bit"
+    assert [family for family in families if family not in details] == []
+    assert {(image[:4], image[18]) for image in images} == {(b"\x7fELF", ELF_MACHINES[name])}
