@@ -6,7 +6,7 @@ import glassine
 from glassine.dtypes import bf16, f32
 from glassine.ir import trace
 from glassine.jit import target
-from glassine.ops import Gelu, Gemm, MatMul, Relu, Transpose
+from glassine.ops import Gather, Gelu, Gemm, MatMul, Relu, Transpose
 
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 77, 197)]
 
@@ -111,3 +111,13 @@ def test_transposed_operands_are_read_where_they_lie():
 def test_gemm_scales_and_broadcasts_its_bias(bias):
     c = np.asarray(weights(*bias))
     check(lambda x: Gemm(x, weights(5, 4), c, alpha=0.5, beta=2.0, transB=1), x=f32[3, 4])
+
+
+def test_tied_weights_are_packed_once_and_not_at_every_run():
+    table = weights(600, 200)
+
+    def embed_and_project(x):
+        shared = x.graph.add_constant(table)
+        return Gather(shared, [3, 1]), x @ Transpose(shared)
+
+    assert not any("packing" in step.detail for step in check(embed_and_project, ROWS, x=f32["m", 200]))

@@ -1,4 +1,4 @@
-"""LLVM text to object code, and object code to an address."""
+"""Native functions: shared, compiled on first need, and loaded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 
 from glassine.errors import UnsupportedError
-from glassine.jit import loader
+from glassine.jit import codegen, loader
 from glassine.jit.emitter import ENTRY, Emitter
 from glassine.jit.targets import Target
 
@@ -58,20 +58,17 @@ class Code:
     @property
     def image(self) -> bytes:
         """The object file."""
-        if not self._image:
-            with _lock:
-                if not self._image:
-                    with _optimised(self._text, self.target) as module:
-                        self._image, self._text = _machine(self.target).emit_object(module), ""
+        if text := self._text:  # two threads may both compile it, to the same result
+            self._image, self._text = codegen.object_code(text, self.target), ""
         return self._image
 
     @property
     def address(self) -> int:
         """Where the function is, for as long as this object lives."""
         if self._loaded is None:
+            image, imports = self.image, _imports() | {code.symbol: code.address for code in self.callees}
             with _lock:
-                imports = _imports() | {code.symbol: code.address for code in self.callees}
-                self._loaded = self._loaded or loader.load(self.image, ENTRY, imports) or _link(self.image, imports)
+                self._loaded = self._loaded or loader.load(image, ENTRY, imports) or _link(image, imports)
         return self._loaded[1]
 
     def pin(self) -> int:
@@ -84,56 +81,13 @@ class Code:
         return _shared, (self.key, self.target, self.callees, "", self.image)
 
 
-def assembly(text: str, target: Target) -> str:
-    """Return the assembly that an LLVM module compiles to."""
-    with _lock, _optimised(text, target) as module:
-        return str(_machine(target).emit_assembly(module))
-
-
 def _shared(key: str, target: Target, callees: tuple[Code, ...], text: str, image: bytes) -> Code:
-    # Not under the lock, which a compile holds for long. Each step is atomic, and a race only loses some sharing.
+    # Each step is atomic, and a race only loses some sharing.
     code = _recent.pop(key, None) or Code(key, target, callees, text, image)
     _recent[key] = code
     if len(_recent) > KEPT:
         _recent.popitem(last=False)
     return code
-
-
-@functools.cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-    return llvm
-
-
-@functools.cache
-def _machine(target: Target) -> Any:
-    features = [feature if feature.startswith("-") else f"+{feature}" for feature in target.features]
-    if target.lanes == 16:
-        features.append("-prefer-256-bit")
-    return (
-        _llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small", jit=True)
-    )
-
-
-def _optimised(text: str, target: Target) -> Any:
-    """Kernels arrive vectorised and unrolled, so a few clean-up passes do as well as O2, faster and leaking less."""
-    llvm, machine = _llvm(), _machine(target)
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()
-    with llvm.create_new_module_pass_manager() as passes, llvm.create_pipeline_tuning_options() as tuning:
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        with llvm.create_pass_builder(machine, tuning) as builder:
-            passes.run(module, builder)
-    return module
 
 
 @functools.cache
@@ -145,13 +99,13 @@ def _imports() -> dict[str, int]:
 
 @functools.cache
 def _linker() -> Any:
-    linker = _llvm().create_lljit_compiler(suppress_errors=True)
+    linker = codegen.llvm().create_lljit_compiler(suppress_errors=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # it must outlive pinned code
     return linker
 
 
 def _link(image: bytes, imports: dict[str, int]) -> tuple[Any, int]:
-    builder = _llvm().JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
+    builder = codegen.llvm().JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
     for name, address in imports.items():
         if name.encode() in image:
             builder.import_symbol(name, address)

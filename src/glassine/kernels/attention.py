@@ -39,10 +39,16 @@ from glassine.kernels import halving, tiles
 from glassine.kernels.transpose import transpose_block
 
 # Chosen on whisper-enc and bert-128: the queries, their scores and their results stay in L1 and L2.
-_QUERIES = 64
+_QUERIES = 96
 _KEYS = 132
+_PANEL = 32
 
 _LOWEST = float(np.finfo(np.float32).min)
+
+
+def _width() -> int:
+    """Return the queries of a panel. The last panel is padded, so a narrow one wastes less on short texts."""
+    return min(_PANEL, tiles.width())
 
 
 @kernel
@@ -54,8 +60,8 @@ def attention(
     If `halved`, the factors of both products are rounded to bf16.
     """
     *batch, queries, depth = q.shape
-    keys, features, width = *v.shape[-2:], tiles.width()
-    panels, most = tiles.count(queries), max(_QUERIES // width, 1)
+    keys, features, width = *v.shape[-2:], _width()
+    panels, most = tiles.count(queries, width), max(_QUERIES // width, 1)
     blocks, key_blocks = dims.ceildiv(panels, most), dims.maximum(dims.ceildiv(keys, _KEYS), 1)
     products = _Halved(depth, features) if halved else _Plain(depth)
     packed, scores, sums = (scratch(f32, most, rows, width) for rows in (products.depth, _KEYS, features))
@@ -100,14 +106,14 @@ class _Plain:
         self.depth = depth
 
     def pack_queries(self, q: Tensor, panel: Tensor, scale: float) -> None:
-        transpose_block(q, panel, tiles.width(), lambda x: x * scale)
+        transpose_block(q, panel, _width(), lambda x: x * scale)
 
     def score(self, k: Tensor, queries: Tensor, scores: Tensor) -> None:
         _product(k, queries, scores, add=0)
 
     def store_weights(self, scores: Tensor, weight: Callable[[Any], Number]) -> None:
         for key in loop(scores.shape[0]):
-            scores[key, Lanes(0, tiles.width())] = weight(key)
+            scores[key, Lanes(0, _width())] = weight(key)
 
     def weigh(self, v: Tensor, weights: Tensor, sums: Tensor, add: Any) -> None:
         _product(v.transposed(1, 0), weights, sums, add)
@@ -118,12 +124,12 @@ class _Halved(_Plain):
 
     def __init__(self, depth: Dim, features: Dim) -> None:
         super().__init__(dims.ceildiv(depth, 2))
-        self.rows = scratch(f32, max(_KEYS, tiles.width()), self.depth)
+        self.rows = scratch(f32, max(_KEYS, _width()), self.depth)
         self.values = scratch(f32, _KEYS // 2, features)
 
     def pack_queries(self, q: Tensor, panel: Tensor, scale: float) -> None:
         halving.round_rows(q, self.rows, scale)
-        transpose_block(self.rows.sliced(0, 0, q.shape[0]), panel, tiles.width())
+        transpose_block(self.rows.sliced(0, 0, q.shape[0]), panel, _width())
 
     def score(self, k: Tensor, queries: Tensor, scores: Tensor) -> None:
         halving.round_rows(k, self.rows)

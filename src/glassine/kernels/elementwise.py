@@ -16,6 +16,9 @@ from glassine.kernels.transpose import transpose
 _SPAN = 2048
 """Long rows are cut into pieces of this many elements, for threads to share."""
 
+LARGE = 4096
+"""What to take a symbol for when comparing strides. A small guess would make a size such as `n // 128` vanish."""
+
 _BITS = {1: u8, 2: u16, 4: u32, 8: u64}
 
 
@@ -32,7 +35,7 @@ def as_bits(x: Tensor) -> Tensor:
 def memory_order(x: Tensor) -> tuple[int, ...]:
     """Return the axes of `x` from the outermost in memory to the innermost. Those that do not step stay in place."""
     stepping = [axis for axis in range(x.rank) if x.shape[axis] != 1 and x.strides[axis] != 0]
-    ranked = iter(sorted(stepping, key=lambda axis: -abs(dims.estimate(x.strides[axis]))))
+    ranked = iter(sorted(stepping, key=lambda axis: -abs(dims.estimate(x.strides[axis], LARGE))))
     return tuple(next(ranked) if axis in stepping else axis for axis in range(x.rank))
 
 

@@ -41,16 +41,19 @@ from glassine.jit import (
     variable,
     vector,
 )  # fmt: skip
+from glassine.jit.compiler import Code
 from glassine.jit.direct import run
-from glassine.jit.numbers import Index
+from glassine.jit.launch import invoke, routine
+from glassine.jit.numbers import Index, at_most
+from glassine.jit.tensor import memory
 from glassine.kernels import tiles
-from glassine.kernels.gemm import Cut, Stage, runs
+from glassine.kernels.gemm import Cut, Stage
 
 _ROW_SQUARE = 0.25
 """The mean square that a row of A is scaled to. It is less than B's 1, since a₀a₁ adds up where A is all positive."""
 _TAME = (1e-30, 1e30)
-_TINY, _MOST_TINY = 2.0**-6, 0.25
-"""Weights are paired if no column has more than this share of entries this small. A Gaussian one has 1%."""
+_TINY, _MOST_TINY = 2.0**-6, 0.15
+"""Weights are paired if no more than this share of them is this small once scaled. Of Gaussian ones, 1% are."""
 
 
 def pays(depth: int, columns: int) -> bool:
@@ -85,16 +88,13 @@ class Pairing:
         all_tame = notes[capacity]
 
         def fill(cut: Cut, count: Index) -> None:
-            tame = variable(True)
-            for first in loop(0, count, tiles.ROWS):
-                stop = select(first + tiles.ROWS < count, first + tiles.ROWS, count)
-                for i in loop(first, stop):
-                    notes[i, 0] = squares = self._copy(cut(i, 0, depth), rows[i], padded)
-                    tame.set(tame & (squares > _TAME[0]) & (squares < _TAME[1]))
-                for i in loop(first, stop):
-                    notes[i, 0], factor = _root(notes[i, 0] * (1 / (_ROW_SQUARE * depth)))
-                    notes[i, 1] = _scale(rows[i], padded, factor)
-            all_tame[0] = select(tame, 1.0, 0.0)
+            a: Any = cut(0, 0, depth)
+            if isinstance(a, tiles.Pointers):
+                code, source = _stage_windows(), (a.table.address(), a.table.strides[0], a.table.shape[0], a.depth)
+            else:
+                code, source = _stage_rows(), (a.address(), a.strides[0], 1, depth)
+            staged = rows.address(), rows.strides[0], padded, notes.address()
+            all_tame[0] = invoke(code, count, *source, self.of_depth.address(), *staged).to(f32)
 
         def cut(row: Index, start: Index, length: Any) -> tiles.Pairs:
             return tiles.Pairs(rows.sliced(0, row, tiles.ROWS).sliced(1, start, length), all_tame[0] != 0.0)
@@ -107,17 +107,40 @@ class Pairing:
 
         return Stage(fill, cut, finish)
 
-    def _copy(self, source: tiles.Operand, row: Tensor, padded: Any) -> Number:
-        """Copy a row, evened out as the weights were, and return the sum of its squares."""
-        width = target().lanes
-        for start in range(self.of_depth.shape[0] // width * width, padded + width, width):
-            row[Lanes(start, width)] = 0.0
-        squares = accumulator(0.0, width=2 * width)
-        for start, line in runs(source):
-            for j in lanes(line.shape[0], width=2 * width):
-                row[j + start] = x = line[j] * self.of_depth[j + start]
-                squares += x * x
-        return squares.sum()
+
+def _staging(through_pointers: bool) -> Callable[[], Code]:
+    @routine
+    def stage(
+        count: Number, a: Number, stride: Number, taps: Number, length: Number, of_depth: Number,
+        rows: Number, pitch: Number, padded: Number, notes: Number,
+    ) -> Number:  # fmt: skip
+        """Copy and scale `count` rows, note each one's scale and sum of a₀a₁, and say whether all are tame."""
+        staged, noted = Tensor(rows, f32, (count, padded), (pitch, 1)), Tensor(notes, f32, (count, 2), (2, 1))
+        width, depth, tame = target().lanes, taps * length, variable(True)
+        inverse = 1.0 / (_ROW_SQUARE * depth.to(f32))
+        for first in loop(0, count, tiles.ROWS):
+            stop = at_most(first + tiles.ROWS, count)
+            for i in loop(first, stop):
+                for start in loop(depth & -width, padded + width, width):
+                    staged[i, Lanes(start, width)] = 0.0
+                squares = accumulator(0.0, width=2 * width)
+                for tap in loop(taps if through_pointers else 1):
+                    piece = memory(a)[tap * stride + i] if through_pointers else memory(a, f32).address(i * stride)
+                    for j in lanes(length, width=2 * width):
+                        x = memory(piece, f32)[j] * memory(of_depth, f32)[j + tap * length]
+                        staged[i, j + tap * length] = x
+                        squares += x * x
+                noted[i, 0] = total = squares.sum()
+                tame.set(tame & (total > _TAME[0]) & (total < _TAME[1]))
+            for i in loop(first, stop):
+                noted[i, 0], factor = _root(noted[i, 0] * inverse)
+                noted[i, 1] = _scale(staged[i], padded, factor)
+        return tame
+
+    return stage
+
+
+_stage_rows, _stage_windows = _staging(False), _staging(True)
 
 
 def _scale(row: Tensor, padded: Any, factor: Number) -> Number:
@@ -160,7 +183,7 @@ def balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     roots = np.exp2(np.rint(np.log2(np.maximum(squares, 1e-40)) / 2))
     arrays["factors"][:] = 1 / roots
     run(_even_out.launch(views["panels"], views["factors"], views["columns"]), arrays, sizes)
-    if ((tiny - (padded - live.sum()))[scales > 0] > _MOST_TINY * live.sum()).any():
+    if (tiny - (padded - live.sum()))[scales > 0].mean() > _MOST_TINY * live.sum():
         return None
     greatest = roots.max()  # A's factors are at most 1, so that it cannot overflow
     return panels, (roots / greatest)[:depth].astype(np.float32), np.stack([scales * np.float32(greatest), pairs])

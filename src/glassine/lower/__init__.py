@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from glassine.ir import Graph
 from glassine.ir.origins import select_nodes
+from glassine.jit.codegen import MOST_THREADS
 from glassine.jit.compiler import Code
-from glassine.jit.launch import Launch
+from glassine.jit.pool import dispatch, serve
 from glassine.lower import (  # noqa: F401 (they register lowerings)
     attention,
     blockwise,
@@ -39,6 +40,7 @@ from glassine.lower.builder import Shared
 from glassine.lower.prepare import prepare
 from glassine.lower.schedule import schedule
 from glassine.onednn.library import library
+from glassine.runtime.instructions import interpret
 from glassine.runtime.plan import Plan
 
 __all__ = ["lower"]
@@ -66,18 +68,22 @@ def lower(
     report("simplifying", 0, 1)
     declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]
     kept = frozenset(select_nodes(keep_f32, graph))
-    graph = prepare(graph, backend, passes, general, precision, kept)
 
-    # LLVM releases the GIL, so it compiles on a second thread while this one traces kernels and packs weights.
-    with ThreadPoolExecutor(1) as compiler:
-        compiling: dict[Code, Any] = {}
+    # LLVM releases the GIL, so it compiles on other threads while this one rewrites, traces and packs weights.
+    with ThreadPoolExecutor(min(threads, MOST_THREADS - 1)) as compilers:
+        compiling: dict[Code, Future[bytes]] = {}
 
-        def on_launch(launch: Launch) -> None:
-            if launch.code not in compiling:
-                compiling[launch.code] = compiler.submit(getattr, launch.code, "address")
+        def begin(code: Code) -> None:
+            if code not in compiling:
+                compiling[code] = compilers.submit(getattr, code, "image")
+                for callee in code.callees:
+                    begin(callee)
 
+        for routine in (dispatch, serve, interpret):
+            begin(routine())
+        graph = prepare(graph, backend, passes, general, precision, kept)
         report("packing weights", 0, 1)
-        plan = schedule(graph, Shared(backend, threads, on_launch, precision, kept), declared)
+        plan = schedule(graph, Shared(backend, threads, lambda launch: begin(launch.code), precision, kept), declared)
         for done, future in enumerate(compiling.values()):
             report("compiling kernels", done, len(compiling))
             future.result()

@@ -14,7 +14,7 @@ from glassine.dtypes import f32
 from glassine.ir import Node, Value
 from glassine.jit import Tensor, target
 from glassine.jit.tensor import coalesce
-from glassine.kernels import dots, tiles, winograd
+from glassine.kernels import dots, pairing, tiles, winograd
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, fill
 from glassine.kernels.formula import Destination
@@ -30,6 +30,7 @@ _FEW_CHANNELS = 8
 # The cost model that picks Winograd's tile, in cycles of one core; fitted on resnet50 and piper.
 _TRANSFORM_CYCLES = 2.5  # for a vector, for each axis
 _BYTES_PER_CYCLE = 3.5  # of weights from main memory
+_PAIRED_SPEEDUP, _BF16_SPEEDUP = 1.15, 1.8  # of the direct sum
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,9 @@ def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
         [winograd.Axis(points, taps, *rest) for points in sizes if 1 < taps < points] for taps, *rest in geometry
     ]
     best = min(itertools.product(*choices), key=cost, default=None)
-    direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0)
+    paired = pairing.pays(inputs * math.prod(window.kernel), columns)  # type: ignore[arg-type]
+    speedup = _BF16_SPEEDUP if problem.builder.halves else _PAIRED_SPEEDUP if paired else 1
+    direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0) / speedup
     return best if best and inputs >= _FEW_CHANNELS and cost(best) < 0.9 * direct else None
 
 

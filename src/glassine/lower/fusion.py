@@ -12,7 +12,7 @@ from glassine import dims, ops
 from glassine.dims import Dim
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
-from glassine.kernels.elementwise import evaluate, memory_order
+from glassine.kernels.elementwise import LARGE, evaluate, memory_order
 from glassine.kernels.formula import Call, Destination, Literal, Load, Stored, Term
 from glassine.kernels.functions import FLOAT_ONLY, FUNCTIONS
 from glassine.lower.builder import Builder
@@ -139,7 +139,7 @@ def _follow(operands: Sequence[Tensor]) -> tuple[int, ...] | None:
 
     def weight(x: Tensor) -> tuple[int, bool]:
         stepping = [size for size, stride in zip(x.shape, x.strides) if stride != 0]
-        return dims.estimate(dims.prod(stepping)), memory_order(x) != tuple(range(x.rank))
+        return dims.estimate(dims.prod(stepping), LARGE), memory_order(x) != tuple(range(x.rank))
 
     return memory_order(max(operands, key=weight)) if operands else None
 

@@ -20,7 +20,10 @@ from glassine.kernels import dots, halving, pairing, tiles
 from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Matrix, Rows, Staging, gemm
 from glassine.lower.builder import Builder
+from glassine.lower.prepare import CPU_RULES
 from glassine.lower.table import lowering, not_f32
+from glassine.ops.shapes import permutation
+from glassine.rewrite import rule
 
 _LEAST_HALVED = 32
 """A shallower product gains less from bf16 than rounding its rows costs."""
@@ -92,6 +95,18 @@ def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder, detail: str
         a, *tensors = coalesce([a, *y.tensors], keep=1)
         y = y.over(tensors)
     builder.launch(b.launch(Matrix(a), y), detail + b.note, flops)
+
+
+@rule(ops.Transpose)
+def view_transposed_weights(node: Node) -> np.ndarray | None:
+    """A file keeps one copy of tied weights and transposes it. Here that is a view, to be packed once."""
+    weights = node.inputs[0] and node.inputs[0].constant
+    if weights is None or not any(user.op in (ops.MatMul, ops.Gemm) for user in node.output.consumers):
+        return None
+    return weights.transpose(permutation(node.attributes["perm"], weights.ndim))
+
+
+CPU_RULES.append(view_transposed_weights)
 
 
 @lowering(ops.MatMul, unless=(not_f32,), fuses=True)
