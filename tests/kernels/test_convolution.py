@@ -85,3 +85,9 @@ def test_parts_that_lie_elsewhere_are_copied_beside_those_that_do_not():
         return Concat(x, shared, Relu(x), axis=1), Concat(shared, Conv(x, weights(8, 10, 1, 1)), axis=1), shared
 
     check(block, IMAGES, x=f32["n", 10, "h", "w"])
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_planes_are_interleaved_for_a_first_layer(each_target, channels):
+    w, sizes = weights(16, channels, 3, 3), [*IMAGES, {"n": 1, "h": 3, "w": 1050}]
+    check(lambda x: Conv(x, w, pads=[1] * 4, strides=[2, 2]), sizes, x=f32["n", channels, "h", "w"])

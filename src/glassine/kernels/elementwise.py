@@ -11,7 +11,7 @@ from glassine.jit.launch import Launch
 from glassine.jit.numbers import is_native
 from glassine.jit.tensor import coalesce
 from glassine.kernels.formula import Destination, Literal, Load
-from glassine.kernels.transpose import transpose
+from glassine.kernels.transpose import FEW_CHANNELS, interleave, transpose
 
 _SPAN = 2048
 """Long rows are cut into pieces of this many elements, for threads to share."""
@@ -69,6 +69,8 @@ def copy(x: Tensor, y: Tensor) -> Launch:
     last = x.rank - 1
     if 1 in x.strides[:last] and x.strides[last] not in (0, 1) and y.strides[last] == 1:
         inner = x.strides.index(1)
+        if inner == last - 1 and x.shape[last] in range(FEW_CHANNELS + 1) and y.strides[inner] == x.shape[last]:
+            return interleave.launch(x, y)
         if min(dims.estimate(x.shape[inner]), dims.estimate(x.shape[last])) >= 8:
             outer = [axis for axis in range(last) if axis != inner]
             return transpose.launch(x.transposed(*outer, last, inner), y.transposed(*outer, inner, last))

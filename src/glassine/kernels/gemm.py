@@ -14,7 +14,7 @@ from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.dtypes import f32
 from glassine.jit import In, Lanes, Number, Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
-from glassine.jit.numbers import Index, number
+from glassine.jit.numbers import Index
 from glassine.jit.tensor import dense_strides, memo
 from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
@@ -154,7 +154,7 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None
                 c = sums if one_pass else sums.sliced(0, row, tiles.ROWS)
                 is_last = True if one_pass else start + length == depth
                 with when(is_last):
-                    _prefetch(out, row, height)
+                    prefetch_formula(out, row, height)
                 ahead = following + tile * pace * (used * length // tiles.stride(width))
                 by_panel = Tensor(c.base, f32, (used, tiles.ROWS, width), (width, span, 1), c.offset)
                 tiles.multiply(cut(row, start, length), height, weights, by_panel, add=start, ahead=ahead, pace=pace)
@@ -165,10 +165,10 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None
                             out[row + i, j] = finish(c[i, j], j) if finish else c[i, j]
 
 
-def _prefetch(out: Destination, row: Any, height: Index) -> None:
+def prefetch_formula(out: Destination, row: Any, height: Index) -> None:
     """Fetch what the formula will read and write for a tile, while the tile is being multiplied."""
-    streamed = [t for t in out.tensors if t.strides[0] != 0 and t.strides[1] == 1]
     for i in loop(height):
-        for j in loop(0, number(out.shape[1]), 16):
-            for tensor in streamed:
-                tensor.prefetch(row + i, j)
+        for tensor in out.tensors:
+            if tensor.strides[0] != 0 and tensor.strides[1] == 1:
+                for j in loop(0, out.shape[1], tiles.LINE // tensor.dtype.itemsize):
+                    tensor.prefetch(row + i, j)

@@ -6,7 +6,7 @@ The work is cut as in `gemm`. An element of a panel is a *quad*: four bytes that
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,16 +39,14 @@ from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
 from glassine.jit.tensor import memory
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Rows
-from glassine.kernels.tiles import Pointers, split
+from glassine.kernels.gemm import Rows, prefetch_formula
+from glassine.kernels.tiles import LINE, Pointers, cover, split
 
 # Chosen on resnet50-int8 and minilm-int8.
 _BLOCK_BYTES = 200_000
 _GROUP_BYTES = 26_000
 _RESIDENT_BYTES = 100_000
 _GROUP_COLUMNS = 256
-
-_LINE = 64
 
 
 def height() -> int:
@@ -127,9 +125,9 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
         out = out.over([t.sliced(0, first, count).sliced(1, group * span, filled) for t in out.tensors])
         weights = b[tuple(outer)].sliced(0, group * most_panels, used)
         tiles = (count + height() - 1) // height()
-        pace = at_most((wide * QUAD + tiles - 1) // tiles, _LINE) if streams else 0
-        for tile, row, size in _cover(count, tiles):
-            _prefetch(out, row, size)
+        pace = at_most((wide * QUAD + tiles - 1) // tiles, LINE) if streams else 0
+        for tile, row, size in cover(count, height()):
+            prefetch_formula(out, row, size)
             left: Any = cut(row, 0, depth)
             if isinstance(left, Pointers):
                 source = left.table.address(), left.table.strides[0], left.table.shape[0], left.depth
@@ -152,22 +150,6 @@ def _blocking(a: Rows, panels: Dim, quads: Dim, wide: int) -> tuple[int, int, bo
     fitting = _BLOCK_BYTES // max(dims.estimate(a.footprint, 256), 1)
     rows = min(max(fitting, 64), 204) if streams else 48
     return -(-rows // height()) * height(), -(-count // -(-count // most)), streams
-
-
-def _cover(count: Any, tiles: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Loop over `tiles` nearly equal runs of `count` rows, each with its first row and its length."""
-    each, extra = count // tiles, count % tiles
-    for tile in loop(tiles):
-        yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)
-
-
-def _prefetch(out: Destination, row: Any, size: Any) -> None:
-    """Fetch what the formula will read and write for a tile, while the tile is being multiplied."""
-    for i in loop(size):
-        for tensor in out.tensors:
-            if tensor.strides[0] != 0 and tensor.strides[1] == 1:
-                for j in loop(0, out.shape[1], _LINE // tensor.dtype.itemsize):
-                    tensor.prefetch(row + i, j)
 
 
 @functools.cache

@@ -43,7 +43,7 @@ ROWS = 6
 """The rows of a full tile. With `width()` columns, its sums take three quarters of the vector registers."""
 
 _CHAINS = 8
-_LINE = 64
+LINE = 64
 
 
 def width(columns: Dim | None = None) -> int:
@@ -136,12 +136,12 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
 
 def stride(panel: Any = 0) -> int:
     """Return how many rows of B go by between two prefetches."""
-    return max(1, 2 * _LINE // ((panel or width()) * f32.itemsize))
+    return max(1, 2 * LINE // ((panel or width()) * f32.itemsize))
 
 
 def pace(tiles: Index, panel: Any = 0) -> Any:
     """Return the pace at which `tiles` passes over some panels prefetch as many bytes as those hold."""
-    return at_most((stride(panel) * (panel or width()) * f32.itemsize + tiles - 1) // tiles, _LINE)
+    return at_most((stride(panel) * (panel or width()) * f32.itemsize + tiles - 1) // tiles, LINE)
 
 
 def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
@@ -151,9 +151,9 @@ def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
     return start, stop - start
 
 
-def cover(rows: Index) -> Iterator[tuple[Any, Any, Any]]:
+def cover(rows: Index, most: int = ROWS) -> Iterator[tuple[Any, Any, Any]]:
     """Loop over the fewest tiles of nearly equal height that cover `rows`: each one's number, first row and height."""
-    tiles = (rows + ROWS - 1) // ROWS
+    tiles = (rows + most - 1) // most
     each, extra = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
     for tile in loop(tiles):
         yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)

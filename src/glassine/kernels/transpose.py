@@ -8,7 +8,9 @@ from typing import Any
 from glassine import dims
 from glassine.jit import In, Lanes, Number, Out, Tensor, at_most, kernel, loop, number, parallel, target
 
+FEW_CHANNELS = 4
 _BLOCK = 32
+_RUN = 1024
 
 
 def transposed(rows: Sequence[Number]) -> list[Number]:
@@ -52,3 +54,22 @@ def transpose(x: In, y: Out) -> None:
         height, width = at_most(rows - i, _BLOCK), at_most(columns - j, _BLOCK)
         source = x[tuple(outer)].sliced(0, i, height).sliced(1, j, width)
         transpose_block(source, y[tuple(outer)].sliced(0, j, width).sliced(1, i, height))
+
+
+@kernel
+def interleave(x: In, y: Out) -> None:
+    """Copy `x[..., pixel, channel]`, which has a plane for each of a few channels, into pixels that lie end to end."""
+    *outer, count, channels = x.shape
+    width = target().lanes
+    picks = [channel * width + pixel for pixel in range(width) for channel in range(channels)]
+    for *row, piece in parallel(*outer, 1, dims.ceildiv(count, _RUN), cost=_RUN * channels // 4):
+        source, out, first = x[tuple(row[:-1])], y[tuple(row[:-1])], number(piece) * _RUN
+        stop = at_most(first + _RUN, count)
+        whole = stop - (stop - first) % width
+        for j in loop(first, whole, width):
+            planes = [source[Lanes(j, width), min(channel, channels - 1)] for channel in range(FEW_CHANNELS)]
+            low, high = (a.shuffle(range(2 * width), b) for a, b in (planes[:2], planes[2:]))
+            out[j, Lanes(0, len(picks))] = low.shuffle(picks, high)
+        for j in loop(whole, stop):
+            for channel in range(channels):
+                out[j, channel] = source[j, channel]
