@@ -10,7 +10,7 @@ from glassine.errors import OptionError, RunError, SchemaError
 from glassine.jit import In, Out, Tensor, accumulator, fail_if, kernel, lanes, parallel, rsqrt, targets
 from glassine.jit.direct import run
 from glassine.jit.launch import compiling_for
-from glassine.jit.math import exp_of_negative
+from glassine.jit.math import cos, exp_of_negative, sin
 
 ROWS, WIDTH = dims.symbol("rows"), dims.symbol("width")
 
@@ -63,6 +63,8 @@ def test_tails_are_computed_and_nothing_past_them_is_written(each_target, symbol
     [
         (jit.exp, np.exp),
         (jit.log, np.log),
+        (sin, np.sin),
+        (cos, np.cos),
         (jit.tanh, np.tanh),
         (jit.erf, np.vectorize(math.erf)),
         (jit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),

@@ -91,3 +91,9 @@ def test_parts_that_lie_elsewhere_are_copied_beside_those_that_do_not():
 def test_planes_are_interleaved_for_a_first_layer(each_target, channels):
     w, sizes = weights(16, channels, 3, 3), [*IMAGES, {"n": 1, "h": 3, "w": 1050}]
     check(lambda x: Conv(x, w, pads=[1] * 4, strides=[2, 2]), sizes, x=f32["n", channels, "h", "w"])
+
+
+@pytest.mark.parametrize(("width", "taps", "stride"), [(1, 3, 1), (7, 5, 1), (14, 3, 2), (19, 7, 1), (33, 5, 2)])
+def test_depthwise_rows_of_a_fixed_width_are_right_at_their_edges(each_target, width, taps, stride):
+    w, attributes = weights(21, 1, taps, taps), {"group": 21, "pads": [taps // 2] * 4, "strides": [stride] * 2}
+    check(lambda x: Relu(Conv(x, w, **attributes)), IMAGES, x=f32["n", 21, "h", width])

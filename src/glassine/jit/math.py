@@ -5,9 +5,11 @@ The polynomials are minimax fits of the relative error.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from glassine.dtypes import f32, i32
+from glassine.dtypes import f32, f64, i32
+from glassine.jit.control import variable, when
 from glassine.jit.emitter import emitter
 from glassine.jit.numbers import Number, Operand, at_least, clamp, llvm_type, number, select, unify, vector
 
@@ -15,7 +17,9 @@ INFINITY = float("inf")
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08  # split as ln 2 is
 
+_SIN = (1.0, -0.16666659, 0.00833305149, -0.00019808524, 2.60337822e-06)
 _EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.0418979672, 0.00829030781)
 _ERF_ABOVE = (1.12837915, 0.190407308, 0.052748839, 0.00376565448, 0.000284883814, 2.05008389e-06)
 _ERF_BELOW = (1.0, 0.502076824, 0.114109464, 0.0149692913, 0.00116254508, 3.80917371e-05)
@@ -108,6 +112,30 @@ def sigmoid(x: Number) -> Number:
     """Return 1 / (1 + e⁻ˣ)."""
     small = exp_of_negative(-abs(x))
     return select(x < 0.0, small, 1.0) / (1.0 + small)
+
+
+def sin(x: Number) -> Number:
+    """Return the sine."""
+    return _wave(x, "sin", 0.0)
+
+
+def cos(x: Number) -> Number:
+    """Return the cosine."""
+    return _wave(x, "cos", 0.5)
+
+
+def _wave(x: Number, name: str, phase: float) -> Number:
+    """Return sin(x + phase · π). The half turns come off in f64, which is exact enough for all but huge numbers."""
+    if x.dtype is not f32:
+        return library(name, x)
+    wide = x.to(f64)
+    turns = rint(wide * (1 / math.pi) + phase)
+    rest = (wide - (turns - phase) * _PI_HIGH - (turns - phase) * _PI_LOW).to(f32)
+    result = variable(((rest * polynomial(rest * rest, _SIN)).view(i32) ^ (turns.to(i32) << 31)).view(f32))
+    huge = abs(x) > 2.0**24
+    with when(huge.any()):
+        result.set(select(huge, library(name, x), result))
+    return select(x == 0.0, x, result) if name == "sin" else result.snapshot()
 
 
 def tanh(x: Number) -> Number:

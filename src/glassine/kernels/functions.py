@@ -11,7 +11,7 @@ from typing import Any
 from glassine import jit
 from glassine.dtypes import DType, f64
 from glassine.jit import Number, at_least, at_most, clamp, select
-from glassine.jit.math import INFINITY, exp_of_negative, library
+from glassine.jit.math import INFINITY, cos, exp_of_negative, library, sin
 from glassine.kernels.narrow import from_bits, to_bits
 
 
@@ -99,8 +99,8 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "Log": jit.log,
     "Tanh": jit.tanh,
     "Erf": jit.erf,
-    "Sin": functools.partial(library, "sin"),
-    "Cos": functools.partial(library, "cos"),
+    "Sin": sin,
+    "Cos": cos,
     "Asin": functools.partial(library, "asin"),
     "Acos": functools.partial(library, "acos"),
     "Atan": functools.partial(library, "atan"),
@@ -143,6 +143,12 @@ FLOAT_ONLY = frozenset(
     ("Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "LeakyRelu", "Sigmoid", "Softplus", "Gelu")
 )
 
-CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {"Softplus": 20, "Div": 4, "Sqrt": 5}
-CYCLES |= dict.fromkeys(("Sin", "Cos", "Asin", "Acos", "Atan", "Pow", "Mod"), 150)
+CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {
+    "Softplus": 20,
+    "Sin": 20,
+    "Cos": 20,
+    "Div": 4,
+    "Sqrt": 5,
+}
+CYCLES |= dict.fromkeys(("Asin", "Acos", "Atan", "Pow", "Mod"), 150)
 """The rough cost of a vector of each function that takes more than a cycle."""

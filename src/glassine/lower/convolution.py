@@ -195,7 +195,7 @@ def _winograd_tiling(problem: Convolution) -> tuple[winograd.Axis, ...] | None:
         [winograd.Axis(points, taps, *rest) for points in sizes if 1 < taps < points] for taps, *rest in geometry
     ]
     best = min(itertools.product(*choices), key=cost, default=None)
-    paired = pairing.pays(inputs * math.prod(window.kernel), columns)  # type: ignore[arg-type]
+    paired = pairing.pays(inputs * math.prod(window.kernel), columns)
     speedup = _BF16_SPEEDUP if problem.builder.halves else _PAIRED_SPEEDUP if paired else 1
     direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0) / speedup
     return best if best and inputs >= _FEW_CHANNELS and cost(best) < 0.9 * direct else None

@@ -108,8 +108,8 @@ def _dynamic_convolution(layer: Node) -> Value:
 
 def _static(layer: Node, low: float, high: float) -> Value:
     (x, _, bias), (w, scale) = _operands(layer), _quantized_weights(layer)
-    low, high = min(low, 0), max(high, 0)  # padding needs an exact zero
-    step = np.float32(max((high - low) / 255, _TINY) if high > low else 1)
+    low, high = min(low, 0.0), max(high, 0.0)  # padding needs an exact zero
+    step = np.float32(np.maximum((high - low) / 255, _TINY) if high > low else 1)
     zero = np.uint8(round(-low / float(step)))
     x = ops.DequantizeLinear(ops.QuantizeLinear(x, step, zero), step, zero)
     steps, zeros = x.graph.add_constant(w), np.zeros(scale.shape, np.int8)
