@@ -143,12 +143,7 @@ FLOAT_ONLY = frozenset(
     ("Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "LeakyRelu", "Sigmoid", "Softplus", "Gelu")
 )
 
-CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {
-    "Softplus": 20,
-    "Sin": 20,
-    "Cos": 20,
-    "Div": 4,
-    "Sqrt": 5,
-}
+CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {"Div": 4, "Sqrt": 5}
+CYCLES |= dict.fromkeys(("Softplus", "Sin", "Cos"), 20)
 CYCLES |= dict.fromkeys(("Asin", "Acos", "Atan", "Pow", "Mod"), 150)
 """The rough cost of a vector of each function that takes more than a cycle."""

@@ -68,8 +68,9 @@ def lower(
     report("simplifying", 0, 1)
     declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]
     kept = frozenset(select_nodes(keep_f32, graph))
+    graph = prepare(graph, backend, passes, general, precision, kept)
 
-    # LLVM releases the GIL, so it compiles on other threads while this one rewrites, traces and packs weights.
+    # LLVM releases the GIL, so it compiles on other threads while this one traces kernels and packs weights.
     with ThreadPoolExecutor(min(threads, MOST_THREADS - 1)) as compilers:
         compiling: dict[Code, Future[bytes]] = {}
 
@@ -79,9 +80,6 @@ def lower(
                 for callee in code.callees:
                     begin(callee)
 
-        for routine in (dispatch, serve, interpret):
-            begin(routine())
-        graph = prepare(graph, backend, passes, general, precision, kept)
         report("packing weights", 0, 1)
         plan = schedule(graph, Shared(backend, threads, lambda launch: begin(launch.code), precision, kept), declared)
         for done, future in enumerate(compiling.values()):
