@@ -10,7 +10,6 @@ from glassine.ir import Graph
 from glassine.ir.origins import select_nodes
 from glassine.jit.codegen import MOST_THREADS
 from glassine.jit.compiler import Code
-from glassine.jit.pool import dispatch, serve
 from glassine.lower import (  # noqa: F401 (they register lowerings)
     attention,
     blockwise,
@@ -40,7 +39,6 @@ from glassine.lower.builder import Shared
 from glassine.lower.prepare import prepare
 from glassine.lower.schedule import schedule
 from glassine.onednn.library import library
-from glassine.runtime.instructions import interpret
 from glassine.runtime.plan import Plan
 
 __all__ = ["lower"]
