@@ -306,14 +306,15 @@ def test_another_users_entry_is_not_run(path, monkeypatch):
 
 
 def test_the_least_recently_used_entry_goes_first(monkeypatch):
-    monkeypatch.setenv("GLASSINE_CACHE_SIZE", "3MB")
     a, b, c = (dense(seed, WIDE) for seed in range(3))
     for age, source in ((200, a), (100, b)):
         glassine.compile(source)
         os.utime(cache.entries()[0].path, (time.time() - age,) * 2)
+    limit = cache.entries()[0].size * 5 // 2
+    monkeypatch.setenv("GLASSINE_CACHE_SIZE", str(limit))
     assert is_cached(a)
     glassine.compile(c)
-    assert sum(entry.size for entry in cache.entries()) <= 3e6
+    assert sum(entry.size for entry in cache.entries()) <= limit
     assert [is_cached(a), is_cached(c), is_cached(b)] == [True, True, False]
 
 

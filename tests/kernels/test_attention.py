@@ -56,7 +56,7 @@ def test_weights_that_are_also_an_output_are_not_fused_away():
 def test_attention_in_bf16_is_right_to_its_precision(depth):
     heads = HEADS | {"q": f32[2, 3, "s", depth], "k": f32[2, 3, "t", depth]}
     graph = trace(lambda q, k, v, m: Softmax(scores(q, k) / 6.0 + m) @ v, **heads, m=f32["s", "t"])
-    model = glassine.compile(graph, precision="bf16")
+    model = glassine.compile(graph, precision="bf16", backend="jit")
     assert "bf16" in model.plan.steps[-1].detail
     for sizes in LENGTHS:
         feed = feed_for(graph, sizes)

@@ -8,7 +8,6 @@ from glassine import ops
 from glassine.dtypes import f32, i64, u8
 from glassine.ir import trace
 from glassine.jit import targets
-from glassine.jit.compiler import Code
 from glassine.jit.launch import compiling_for
 from glassine.lower import lower
 from glassine.ops.nn.microsoft_quantized import MatMulNBits
@@ -34,9 +33,7 @@ def every_family(x, image, sequence, indices, octets):
 
 
 @pytest.mark.parametrize("name", ELF_MACHINES)
-def test_every_family_of_kernels_compiles(name, monkeypatch):
-    images = []
-    monkeypatch.setattr(Code, "address", property(lambda code: images.extend(c.image for c in (code, *code.callees))))
+def test_every_family_of_kernels_compiles(name):
     inputs = {"image": f32[1, 64, 28, 28], "sequence": f32["t", 1, 6], "indices": i64[3], "octets": u8["n", 64]}
     with compiling_for(targets.TARGETS[name]):
         plan = lower(trace(every_family, x=f32["n", 64], **inputs), backend="jit", threads=2)
@@ -44,4 +41,6 @@ def test_every_family_of_kernels_compiles(name, monkeypatch):
     details = "\n".join(step.detail for step in plan.walk())
     families = "GEMM", "Winograd", "depthwise", "attention", "recurrent", "softmax", "gather", "int8 GEMM", "4-bit"
     assert [family for family in families if family not in details] == []
+    codes = [launch.code for step in plan.walk() for launch in step.launches]
+    images = [each.image for code in codes for each in (code, *code.callees)]
     assert {(image[:4], image[18]) for image in images} == {(b"\x7fELF", ELF_MACHINES[name])}

@@ -67,7 +67,7 @@ def test_sparse_or_infinite_weights_are_not_paired(w):
 @pytest.mark.parametrize(("depth", "columns"), [(32, 5), (33, 50), (1001, 130)])
 def test_bf16_products_are_the_f32_sums_of_rounded_factors(depth, columns):
     x, w = weights(77, depth, seed=2), weights(depth, columns)
-    found, detail = product(x, w, precision="bf16")
+    found, detail = product(x, w, precision="bf16", backend="jit")
     assert "bf16" in detail
     assert_close(found, x.astype(bf16.numpy).astype("f4") @ w.astype(bf16.numpy).astype("f4"))
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -62,7 +63,7 @@ class Recipe:
         if shelf is not None and (found := shelf.fetch()) is not None:
             self.source.skip_reading(found.external)
             return found.compiled
-        with _compiling_the_runtime():
+        with _compiling_the_runtime(), _without_collection():
             graph = self.graph()
             compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
         del graph
@@ -99,6 +100,18 @@ class Recipe:
         outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
         executor = "serial" if options.executor == "auto" else options.executor
         return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the cyclic collector, which would walk the growing graph again and again, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

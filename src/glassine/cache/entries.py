@@ -125,12 +125,13 @@ def write(path: Path, description: dict[str, Any], image: Image) -> None:
     if 2 * size > disk.f_bavail * disk.f_frsize:
         return
     front = (bytes(_LAYOUT.size) + described + image.pickled).ljust(head.data_start, b"\0")
-    with files.replacing(path) as file:
-        checksum, position = 0, 0
+    from concurrent.futures import ThreadPoolExecutor  # a warm start has no use for it
+
+    with files.replacing(path) as file, ThreadPoolExecutor(1) as thread:
+        checksum = thread.submit(_checksum, image.data())
         for page in _in_huge_pages([np.frombuffer(front, np.uint8), *image.data()]):
-            checksum = zlib.crc32(page[max(head.data_start - position, 0) :], checksum)
-            position += file.write(page)
-        head = head._replace(data_sum=checksum)
+            file.write(page)
+        head = head._replace(data_sum=checksum.result())
         file.seek(0)
         file.write(_LAYOUT.pack(*head))
         file.flush()
@@ -159,7 +160,7 @@ def _mapped(file: BinaryIO) -> np.ndarray:
     return np.frombuffer(pages, np.uint8)
 
 
-def _checksum(chunks: Iterable[bytes]) -> int:
+def _checksum(chunks: Iterable[Any]) -> int:
     return functools.reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks, 0)
 
 
