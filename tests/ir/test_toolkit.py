@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support import assert_same_results, operators, random_feed
@@ -148,3 +151,8 @@ def test_verification_finds_an_edge_that_leaves_the_graph(graph):
     graph.outputs["q"].producer.set_input(0, ir.Graph().add_input("stranger", f32[1]))
     with pytest.raises(GraphError, match='reads Input "stranger", which is not in the graph'):
         ir.verify(graph)
+
+
+def test_arithmetic_on_values_works_before_any_operator_is_imported():
+    program = "from glassine import dtypes, ir; assert len(ir.trace(lambda x: x @ x + x, x=dtypes.f32[2, 2])) == 3"
+    subprocess.run([sys.executable, "-c", program], check=True)

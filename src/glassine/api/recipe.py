@@ -20,6 +20,7 @@ from glassine.ir import Graph, pin
 from glassine.ir.origins import select_nodes
 from glassine.jit.pool import dispatch, serve
 from glassine.runtime import Program, assemble
+from glassine.runtime.choice import best_executor
 from glassine.runtime.instructions import interpret
 from glassine.runtime.resources import note_garbage
 
@@ -98,7 +99,7 @@ class Recipe:
         )
         inputs = tuple(Port(x.name, plain(x.type), x.producer.attributes["default"]) for x in graph.inputs)
         outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
-        executor = "serial" if options.executor == "auto" else options.executor
+        executor = best_executor(plan, options.threads) if options.executor == "auto" else options.executor
         return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -147,6 +148,8 @@ def find(name: str, domain: str = "") -> Op | None:
 
 def lookup(name: str, domain: str = "") -> Op:
     """Return the registered operator `name`."""
+    if find(name, domain) is None:  # the built-in ones load late, so that a cached model can start without them
+        importlib.import_module("glassine.ops")
     if found := find(name, domain):
         return found
     raise SchemaError(f'no operator "{name}" is registered' + did_you_mean(name, (known for _, known in _registry)))

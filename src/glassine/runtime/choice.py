@@ -1,0 +1,21 @@
+"""Which executor is expected to be faster for a plan."""
+
+from __future__ import annotations
+
+from glassine.runtime.liveness import Liveness
+from glassine.runtime.plan import NativeStep, Plan
+
+# From `python -m benchmarks executors`: steps that are two abreast on average gain a tenth under the DAG executor if
+# they are small and lose nothing if they are large. At one and a half abreast, as in ocr-det, it loses a sixth.
+_LEAST_ABREAST = 1.8
+_LEAST_STEPS = 16
+
+
+def best_executor(plan: Plan, threads: int) -> str:
+    """Return "dag" for a native plan with many independent steps, and "serial" for any other."""
+    if threads < 2 or len(plan.steps) < _LEAST_STEPS or not all(isinstance(step, NativeStep) for step in plan.steps):
+        return "serial"
+    depths: list[int] = []
+    for waits in Liveness(plan, plan.slots).hazards():
+        depths.append(1 + max((depths[earlier] for earlier in waits), default=0))
+    return "dag" if len(depths) >= _LEAST_ABREAST * max(depths) else "serial"
