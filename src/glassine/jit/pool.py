@@ -32,8 +32,11 @@ WAKE_CYCLES = 60_000
 """Cheaper jobs do not wake a sleeping worker, which would come too late."""
 TASK_CYCLES = 4_000
 TASKS_PER_THREAD = 64
-SPINS = 4_000
-"""How often a thread polls before it sleeps: some 100 µs, which bridges the serial steps of a run."""
+SPINS = 1_000
+"""How often a thread polls before it sleeps: some 20 µs, which bridges the serial steps of a run.
+
+Four times as many cost a tenth of the speed when another process wants one of the cores (`benchmarks server`).
+"""
 
 # The pool's memory, in words. What different threads write lies in different cache lines.
 _LINE = 16
