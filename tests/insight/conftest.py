@@ -1,37 +1,9 @@
-import json
-from dataclasses import dataclass
-
 import onnx
 import onnx.parser
 import pytest
 
 from benchmarks.sources import UnavailableError
 from benchmarks.workloads import EVERYTHING
-from glassine.cli import main
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Run the command line in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*words):
-        with pytest.raises(SystemExit) as ending:
-            main([str(word) for word in words])
-        return Outcome(ending.value.code or 0, *capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Faults planted in real models: one command must name the right place."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -44,7 +46,7 @@ def test_a_negative_variance_is_traced_to_its_batch_normalization(classifier, cl
     onnx.save(classifier, "model.onnx")
 
     outcome = cli("check", "model.onnx", "--input", "feed.npz", "--save", "small.onnx", "--json")
-    (finding,) = outcome.json["findings"]
+    (finding,) = json.loads(outcome.out)["findings"]
     assert (outcome.status, finding["kind"], finding["node"]["name"]) == (1, "nan", planted.name)
     assert (finding["inputs"][4]["name"], finding["inputs"][4]["min"]) == (planted.input[4], -0.5)
 
@@ -61,7 +63,7 @@ def test_a_subtly_wrong_rule_is_named_with_the_node_that_it_rewrote(classifier, 
 
     words = "check", "model.onnx", "--input", "feed.npz"
     outcome = cli(*words, "--passes", "rules.py", "--save", "small.onnx", "--json")
-    (finding,) = outcome.json["findings"]
+    (finding,) = json.loads(outcome.out)["findings"]
     assert (outcome.status, finding["kind"]) == (1, "fault")
     assert (finding["culprit"]["rule"], finding["culprit"]["node"]["name"]) == ("round_slope", planted)
     assert finding["error"] < 1e-2
@@ -98,7 +100,7 @@ def test_a_nan_inside_a_branch_is_found_there(real, cli):
     np.savez("feed.npz", **feed)
 
     outcome = cli("check", "model.onnx", "--input", "feed.npz", "--save", "small.onnx", "--json")
-    finding = outcome.json["findings"][0]
+    finding = json.loads(outcome.out)["findings"][0]
     assert (outcome.status, finding["kind"], finding["node"]["name"]) == (1, "nan", root.name)
     assert [around["op"] for around in finding["inside"]] == ["If"]
     assert finding["inputs"][0]["min"] < 0

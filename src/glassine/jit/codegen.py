@@ -57,12 +57,6 @@ def object_code(text: str, target: Target) -> bytes:
             library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def assembly(text: str, target: Target) -> str:
-    """Return the assembly that an LLVM module compiles to."""
-    with _optimised(text, target) as (module, machine):
-        return str(machine.emit_assembly(module))
-
-
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """Kernels arrive vectorised and unrolled, so a few clean-up passes do as well as O2, faster and leaking less."""

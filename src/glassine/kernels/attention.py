@@ -33,7 +33,7 @@ from glassine.jit import (
     select,
     target,
     when,
-)  # fmt: skip
+)
 from glassine.jit.math import exp_of_negative
 from glassine.kernels import halving, tiles
 from glassine.kernels.transpose import transpose_block

@@ -24,7 +24,7 @@ from glassine.jit import (
     variable,
     vector,
     when,
-)  # fmt: skip
+)
 from glassine.jit.control import unravel
 from glassine.jit.tensor import memory
 from glassine.kernels.formula import Destination

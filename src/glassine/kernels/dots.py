@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from glassine import dims
 from glassine.dtypes import f32
 from glassine.jit import (
@@ -20,7 +18,7 @@ from glassine.jit import (
     parallel,
     scratch,
     target,
-)  # fmt: skip
+)
 from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Rows, runs
 
@@ -36,8 +34,7 @@ def pays(depth: int, columns: int) -> bool:
 def dots(a: Rows, b: In, y: Destination) -> None:
     """y[..., row, column] = a[..., row, :] · b[column, :]."""
     *batch, rows, _ = y.shape
-    static: Any = b.shape
-    (columns, depth), width = static, target().lanes
+    (columns, depth), width = b.shape, target().lanes
     blocks, read, partial = dims.ceildiv(rows, _ROWS), a.reader(_ROWS, y.shape), scratch(f32, columns, width, width)
     whole = Lanes(0, width)
 

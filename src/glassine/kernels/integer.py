@@ -40,7 +40,7 @@ from glassine.jit.launch import invoke, routine
 from glassine.jit.tensor import memory
 from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Rows, prefetch_formula
-from glassine.kernels.tiles import LINE, Pointers, cover, split
+from glassine.kernels.tiles import LINE, Pointers, cover, pieces, split
 
 # Chosen on resnet50-int8 and minilm-int8.
 _BLOCK_BYTES = 200_000
@@ -129,14 +129,10 @@ def byte_gemm(a: Rows, b: In, y: Destination, depth: Dim) -> None:
         for tile, row, size in cover(count, height()):
             prefetch_formula(out, row, size)
             left: Any = cut(row, 0, depth)
-            if isinstance(left, Pointers):
-                source = left.table.address(), left.table.strides[0], left.table.shape[0], left.depth
-            else:
-                source = left.address(), left.strides[0], 1, depth
             ahead = weights.address(used) + tile * pace * used * quads
             sums.mark_written()
             multiply = _tile(isinstance(left, Pointers), wide)()
-            invoke(multiply, size, *source, weights.address(), used, sums.address(), span, ahead, pace)
+            invoke(multiply, size, *pieces(left), weights.address(), used, sums.address(), span, ahead, pace)
             for i in loop(size):
                 for j in lanes(filled, width=step):
                     out[row + i, j] = sums[i, j]

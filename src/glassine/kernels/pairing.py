@@ -40,7 +40,7 @@ from glassine.jit import (
     target,
     variable,
     vector,
-)  # fmt: skip
+)
 from glassine.jit.compiler import Code
 from glassine.jit.direct import run
 from glassine.jit.launch import invoke, routine
@@ -89,12 +89,9 @@ class Pairing:
 
         def fill(cut: Cut, count: Index) -> None:
             a: Any = cut(0, 0, depth)
-            if isinstance(a, tiles.Pointers):
-                code, source = _stage_windows(), (a.table.address(), a.table.strides[0], a.table.shape[0], a.depth)
-            else:
-                code, source = _stage_rows(), (a.address(), a.strides[0], 1, depth)
+            code = _stage_windows() if isinstance(a, tiles.Pointers) else _stage_rows()
             staged = rows.address(), rows.strides[0], padded, notes.address()
-            all_tame[0] = invoke(code, count, *source, self.of_depth.address(), *staged).to(f32)
+            all_tame[0] = invoke(code, count, *tiles.pieces(a), self.of_depth.address(), *staged).to(f32)
 
         def cut(row: Index, start: Index, length: Any) -> tiles.Pairs:
             return tiles.Pairs(rows.sliced(0, row, tiles.ROWS).sliced(1, start, length), all_tame[0] != 0.0)

@@ -31,7 +31,7 @@ from glassine.jit import (
     pinned,
     target,
     variable,
-)  # fmt: skip
+)
 from glassine.jit.compiler import Code
 from glassine.jit.control import branch, when
 from glassine.jit.direct import aligned
@@ -102,6 +102,13 @@ class Halves:
 
 
 Operand: TypeAlias = Tensor | Pointers | Pairs | Halves
+
+
+def pieces(a: Tensor | Pointers) -> tuple[Any, ...]:
+    """Describe rows to a routine: an address and a stride, the pieces of a row, and the length of each."""
+    if isinstance(a, Pointers):
+        return a.table.address(), a.table.strides[0], a.table.shape[0], a.depth
+    return a.address(), a.strides[0], 1, a.shape[-1]
 
 
 def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0) -> None:

@@ -188,8 +188,7 @@ def winograd(x: In, zeros: In, u: In, y: Destination, axes: tuple[Axis, ...]) ->
 
     A task is a block of tiles against one panel. Their transforms stay in its scratch for the next panel.
     """
-    static: Any = u.shape
-    panels, total, channels, width = static
+    panels, total, channels, width = u.shape
     count, points = x.shape[0] * dims.prod(axis.count for axis in axes), [axis.points for axis in axes]
     streams = u.size * f32.itemsize > _RESIDENT_BYTES  # type: ignore[operator]
     fitting = _BLOCK_BYTES // (total * (channels + width) * f32.itemsize * tiles.ROWS)

@@ -116,7 +116,7 @@ def convolve(problem: Convolution, y: Destination) -> None:
         _implicit_gemm(problem, y)
 
 
-def _by_group(x: Tensor, groups: int) -> Tensor:
+def by_group(x: Tensor, groups: int) -> Tensor:
     """Split the last axis, and bring the groups to the front."""
     each = x.shape[-1] // groups
     return replace(x, shape=(groups, *x.shape[:-1], each), strides=(x.strides[-1] * each, *x.strides))
@@ -135,12 +135,12 @@ def _implicit_gemm(problem: Convolution, y: Destination) -> None:
         kernel, begins, padded = (*kernel[:-1], 1), (*begins[:-1], 0), (*padded[:-1], False)
     else:
         x = problem.pixels()
-    x = _by_group(x, problem.groups)
+    x = by_group(x, problem.groups)
     zeros = problem.zeros(x.shape[-1])
     patches = Patches(x, zeros, window.output, kernel, window.strides, window.dilations, begins, padded)
     packed = problem.packed()
     flops = 2 * y.y.size * dims.prod(problem.weights.shape[1:])
-    y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: _by_group(t, problem.groups))
+    y = y.over(coalesce(y.tensors, keep=1)).viewed(lambda t: by_group(t, problem.groups))
     for _ in y.shape[1:-2] if problem.groups > 1 else ():
         packed = replace(packed, panels=with_axis(packed.panels, 1))
     problem.builder.launch(packed.launch(patches, y), "convolution as implicit GEMM" + packed.note, flops)

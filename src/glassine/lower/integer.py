@@ -28,8 +28,9 @@ from glassine.kernels.gemm import Matrix
 from glassine.kernels.patches import Patches
 from glassine.kernels.quantize import find_ranges, pieces, quantize_to_range
 from glassine.lower.builder import Builder, channels_last
+from glassine.lower.convolution import by_group
 from glassine.lower.prepare import CPU_RULES
-from glassine.lower.products import with_axis
+from glassine.lower.products import merge_rows, with_axis
 from glassine.lower.table import lowering, operands
 from glassine.ops.nn.convolution import convolve, convolved_shape
 from glassine.ops.nn.integer import by_column, by_row, product_shape
@@ -183,10 +184,7 @@ def _pack_at_run_time(b: Tensor, builder: Builder) -> Tensor:
 
 def _multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detail: str) -> None:
     depth = a.shape[-1]
-    if dims.prod(packed.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
-        packed = packed[(0,) * (packed.rank - 3)]
-        a, *tensors = coalesce([a, *y.tensors], keep=1)
-        y = y.over(tensors)
+    a, packed, y = merge_rows(a, packed, y)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
     builder.launch(integer.byte_gemm.launch(Matrix(a), packed, y, depth), detail, 2 * y.y.size * depth)
 
@@ -243,18 +241,13 @@ def _convolution(node: Node, builder: Builder) -> None:
 
     margin = _repeated(fill, dims.round_up(run, QUAD), builder)
     patches = Patches(
-        _by_group(x, groups), margin, window.output, kernel, window.strides, window.dilations, begins, padded
+        by_group(x, groups), margin, window.output, kernel, window.strides, window.dilations, begins, padded
     )
-    y = y.over([_by_group(tensor, groups) for tensor in coalesce(y.tensors, keep=1)])
+    y = y.over([by_group(tensor, groups) for tensor in coalesce(y.tensors, keep=1)])
     for _ in y.shape[1:-2]:
         packed = with_axis(packed, 1)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
     builder.launch(integer.byte_gemm.launch(patches, packed, y, taps * run), "int8 convolution as implicit GEMM", flops)
-
-
-def _by_group(x: Tensor, groups: int) -> Tensor:
-    each = x.shape[-1] // groups
-    return replace(x, shape=(groups, *x.shape[:-1], each), strides=(x.strides[-1] * each, *x.strides))
 
 
 def _filters(weights: Value, shape: Any, builder: Builder) -> Tensor:

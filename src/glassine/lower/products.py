@@ -87,14 +87,19 @@ def contiguous_rows(a: Tensor) -> Dim:
     return dims.prod(a.shape[:-1]) if a.strides[-1] == 1 else 0
 
 
+def merge_rows(a: Tensor, panels: Tensor, y: Destination) -> tuple[Tensor, Tensor, Destination]:
+    """If one matrix serves all rows, merge them into as long a run as they can make."""
+    if dims.prod(panels.shape[:-3]) != 1:
+        return a, panels, y
+    a, *tensors = coalesce([a, *y.tensors], keep=1)
+    return a, panels[(0,) * (panels.rank - 3)], y.over(tensors)
+
+
 def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder, detail: str) -> None:
     """Launch y = a @ b, where `a` and `y` have the same axes but for the last."""
     flops = 2 * y.y.size * a.shape[-1]
-    if dims.prod(b.panels.shape[:-3]) == 1:  # one matrix for all rows, so they merge into as long a run as they can
-        b = replace(b, panels=b.panels[(0,) * (b.panels.rank - 3)])
-        a, *tensors = coalesce([a, *y.tensors], keep=1)
-        y = y.over(tensors)
-    builder.launch(b.launch(Matrix(a), y), detail + b.note, flops)
+    a, panels, y = merge_rows(a, b.panels, y)
+    builder.launch(replace(b, panels=panels).launch(Matrix(a), y), detail + b.note, flops)
 
 
 @rule(ops.Transpose)
