@@ -13,9 +13,9 @@ from glassine.jit import Lanes, Tensor, kernel, target, targets
 from glassine.jit.bytes import dot, portable_dot
 from glassine.jit.direct import run
 from glassine.jit.launch import compiling_for
-from glassine.kernels import integer
+from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Matrix
+from glassine.kernels.gemm import Matrix, gemm
 from glassine.ops.nn import microsoft_quantized as microsoft
 
 
@@ -84,8 +84,8 @@ def test_dot_products_do_not_saturate(chosen):
 def test_the_product_compiles_for_other_cpus(name, feature):
     baseline = targets.TARGETS[name]
     with compiling_for(replace(baseline, features=(*baseline.features, *filter(None, [feature])))):
-        a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, integer.width(5)))
-        launch = integer.byte_gemm.launch(Matrix(a), b, Destination(Tensor.dense("y", i32, (7, 5))), 12)
+        a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, tiles.width(5)))
+        launch = gemm.launch(Matrix(a), b, Destination(Tensor.dense("y", i32, (7, 5))))
     assert all(code.image.startswith(b"\x7fELF") for code in (launch.code, *launch.code.callees))
 
 

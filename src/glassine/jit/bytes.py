@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from glassine.dtypes import DType, i8, i16, i32, u8, u16
+from glassine.jit import pinned
 from glassine.jit.emitter import emitter
 from glassine.jit.numbers import Number, at_most, llvm_type, number, select
 from glassine.jit.targets import Target
@@ -43,6 +44,13 @@ def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False)
         shift = _signed_dot(number(0, i32).splat(total.width), number(-128, i8).splat(b.width), b)
         return _signed_dot(total - shift, a ^ 0x80, b)
     return total + portable_dot(a, b)
+
+
+def dot_shorts(total: Number, a: Number, b: Number) -> Number:
+    """Return `total` plus, in each i32 lane, the products of the two i16 there, modulo 2³². It needs x86."""
+    if emitter().target.has("avx512vnni"):
+        return pinned.dot_shorts(total, a, b)
+    return total + _pairs(a.view(i16), b.view(i16))
 
 
 def portable_dot(a: Number, b: Number) -> Number:

@@ -7,7 +7,7 @@ float one, which takes a turn on the arithmetic units.
 
 from __future__ import annotations
 
-from glassine.dtypes import DType, f32, u16
+from glassine.dtypes import DType, f32, i32, u16
 from glassine.jit.emitter import emitter
 from glassine.jit.numbers import Number, llvm_type
 
@@ -32,6 +32,11 @@ def multiply_add(total: Number, a: Number, b: Number) -> Number:
 def dot_bf16(total: Number, a: Number, b: Number) -> Number:
     """Return `total` plus, in each lane, the products of the two bf16 that `a` and `b` hold there."""
     return _instruction("vdpbf16ps $1, $2, $0", "=v,v,v,0", f32, a, b, total)
+
+
+def dot_shorts(total: Number, a: Number, b: Number) -> Number:
+    """The same for two i16. Left to itself, LLVM splits this into two instructions for Intel's cores."""
+    return _instruction("vpdpwssd $1, $2, $0", "=v,v,v,0", i32, a, b, total)
 
 
 def to_bf16(x: Number) -> Number:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from glassine import dims
 from glassine.dims import Dim, Shape
-from glassine.dtypes import i64
+from glassine.dtypes import DType, i64
 from glassine.jit import Lanes, Tensor, at_most, loop, number, scratch, select, target, variable, when
 from glassine.jit.control import forever, unravel
 from glassine.jit.numbers import Index
@@ -34,21 +35,25 @@ class Patches:
     padded: tuple[bool, ...]
 
     @property
+    def dtype(self) -> DType:
+        return self.x.dtype
+
+    @property
     def grain(self) -> Dim:
-        return self.x.shape[-1]
+        """The words of one tap. Its last is read whole."""
+        return dims.ceildiv(self.x.shape[-1], tiles.per_word(self.dtype))
 
     @property
     def footprint(self) -> Dim:
-        return self.x.shape[-1] * min(math.prod(self.kernel), 2 * math.prod(self.strides))
+        return self.grain * min(math.prod(self.kernel), 2 * math.prod(self.strides))
 
     def reader(self, capacity: int, shape: Shape) -> Callable[[tuple[Index, ...], Index, Index], Cut]:
-        channels = self.x.shape[-1]
         table = scratch(i64, math.prod(self.kernel), capacity + target().lanes)
         listed_group, listed_pixel = variable(-1), variable(-1)
 
         def cut(row: Index, start: Any, depth: Any) -> tiles.Pointers:
-            taps = table.sliced(0, start // channels, depth // channels)
-            return tiles.Pointers(taps.sliced(1, row, tiles.ROWS), channels)
+            taps = table.sliced(0, start // self.grain, depth // self.grain)
+            return tiles.Pointers(taps.sliced(1, row, tiles.ROWS), self.grain, self.dtype)
 
         def block(outer: tuple[Any, ...], first: Index, count: Index) -> Cut:
             pixel: Any = 0

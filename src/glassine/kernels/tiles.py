@@ -2,6 +2,9 @@
 
 B comes in *panels*: a few vectors of columns, stored row after row. A is read where it lies, an element at a time. The
 loop is one routine that all kernels call, so it is compiled once and a layer's own code stays small.
+
+Depth counts 32-bit *words*. A word is one f32, or the two bf16, two i16 or four bytes that are neighbours along the
+depth. Integers are summed in i32; unsigned bytes in A go with signed ones in B.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.dtypes import f32
+from glassine.dtypes import DType, f32, i16, i32, u8
 from glassine.jit import (
     In,
     Lanes,
@@ -32,6 +35,7 @@ from glassine.jit import (
     target,
     variable,
 )
+from glassine.jit.bytes import dot, dot_shorts, has_dot
 from glassine.jit.compiler import Code
 from glassine.jit.control import branch, when
 from glassine.jit.direct import aligned
@@ -44,6 +48,16 @@ ROWS = 6
 
 _CHAINS = 8
 LINE = 64
+
+
+def height(dtype: DType) -> int:
+    """Return the rows of a full tile. Without a dot instruction, the halves of bytes need registers too."""
+    return 4 if dtype is u8 and not has_dot(target()) else ROWS
+
+
+def per_word(dtype: DType) -> int:
+    """Return how many elements make a word."""
+    return i32.itemsize // dtype.itemsize
 
 
 def width(columns: Dim | None = None) -> int:
@@ -80,10 +94,11 @@ def pack_panels(b: In, packed: Out) -> None:
 
 @dataclass(frozen=True)
 class Pointers:
-    """Rows of A given in pieces: `table[tap, row]` is the address of `depth` consecutive elements."""
+    """Rows of A given in pieces: `table[tap, row]` is the address of `depth` consecutive words."""
 
     table: Tensor
     depth: Index
+    dtype: DType = f32
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Halves:
-    """Rows of A in which, as in B, each 32-bit element is two bf16 that are neighbours along the depth."""
+    """Rows of A in which, as in B, each word is two bf16."""
 
     rows: Tensor
 
@@ -118,20 +133,20 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
     prefetched, `pace` bytes for each `stride` rows of B.
     """
 
-    def run(form: str, *source: Any) -> None:
-        panels = (b.address(), b.shape[0], b.strides[0])
-        invoke(_tile(form, b.shape[-1])(), rows, *source, *panels, c.address(), *c.strides[:2], add, ahead, pace)
+    def run(form: str, dtype: DType, *source: Any) -> None:
+        panels, sums = (b.address(), b.shape[0], b.strides[0]), (c.address(), *c.strides[:2])
+        invoke(_tile(form, dtype, b.shape[-1])(), rows, *source, *panels, *sums, add, ahead, pace)
 
     def described(matrix: Tensor) -> tuple[Any, ...]:
-        return matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1]
+        return matrix.dtype, matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1] // per_word(matrix.dtype)
 
     def layout(matrix: Tensor) -> str:
         return "rows" if isinstance(matrix.strides[-1], int) and matrix.strides[-1] == 1 else "strided"
 
     c.mark_written()
     match a:
-        case Pointers(table, depth):
-            run("pointers", table.address(), 0, table.strides[0], table.shape[0], depth)
+        case Pointers(table, depth, dtype):
+            run("pointers", dtype, table.address(), 0, table.strides[0], table.shape[0], depth)
         case Pairs(matrix, tame):
             for paired in branch(tame):
                 run("pairs" if paired else "rows", *described(matrix))
@@ -175,20 +190,15 @@ Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
 """For each row of a tile, the sum of each vector of columns of each panel."""
 
 
-def _products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> None:
+def _products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int, accumulate: Callable[..., Number]) -> None:
     loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
     for row, line in zip(sums, lines):
-        element = line[k + u].splat(target().lanes)
+        word = line[k + u].splat(target().lanes)
         for column, total in row.items():
-            total += element * loaded[column]
+            total.set(accumulate(total, word, loaded[column]))
 
 
-def _halved_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int) -> None:
-    loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
-    for row, line in zip(sums, lines):
-        element = line[k + u].splat(target().lanes)
-        for column, total in row.items():
-            total.set(pinned.dot_bf16(total, element, loaded[column]))
+_ACCUMULATE: dict[DType, Callable[..., Number]] = {f32: lambda total, a, b: total + a * b, u8: dot, i16: dot_shorts}
 
 
 def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None:
@@ -208,7 +218,10 @@ def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None
 
 
 @functools.cache
-def _tile(form: str, wide: int) -> Callable[[], Code]:
+def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
+    word = f32 if dtype is f32 else i32
+    accumulate = pinned.dot_bf16 if "halves" in form else _ACCUMULATE[dtype]
+
     @routine
     def tile(
         rows: Number, a: Number, a_panel: Number, a_stride: Number, step_or_taps: Number, depth: Number,
@@ -229,20 +242,20 @@ def _tile(form: str, wide: int) -> Callable[[], Code]:
                         prefetch()
                     _paired_products(sums, lines, weights, k)
                 return
-            step, unroll = _halved_products if "halves" in form else _products, stride(wide)
+            unroll = stride(wide)
             unrolled = depth - depth % unroll if unroll > 1 else depth
             for k in loop(0, unrolled, unroll):
                 prefetch()
                 for u in range(unroll):
-                    step(sums, lines, weights, k, u)
+                    _products(sums, lines, weights, k, u, accumulate)
             for k in loop(unrolled, depth) if unroll > 1 else ():
-                step(sums, lines, weights, k, 0)
+                _products(sums, lines, weights, k, 0, accumulate)
 
         def across(panel: Number, count: int, height: int) -> None:
             """Multiply `height` rows by `count` panels at once."""
-            out = Tensor(c, f32, (count, height, wide), (c_panel, c_row, 1), panel * c_panel)
+            out = Tensor(c, word, (count, height, wide), (c_panel, c_row, 1), panel * c_panel)
             columns = [(p, Lanes(j, lanes)) for p in range(count) for j in range(0, wide, lanes)]
-            sums = [{column: accumulator(0.0) for column in columns} for _ in range(height)]
+            sums = [{column: accumulator(0, word) for column in columns} for _ in range(height)]
             places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
             with when(add != 0):
                 for total, index in places:
@@ -251,20 +264,20 @@ def _tile(form: str, wide: int) -> Callable[[], Code]:
                 if form == "pointers":
                     starts = [memory(a)[tap * a_stride + i] for i in range(height)]
                 else:
-                    starts = [memory(a, f32).address(panel * a_panel + i * a_stride) for i in range(height)]
-                lines = [Tensor(start, f32, (depth,), (step_or_taps if "strided" in form else 1,)) for start in starts]
+                    starts = [memory(a, dtype).address(panel * a_panel + i * a_stride) for i in range(height)]
+                lines = [Tensor(start, word, (depth,), (step_or_taps if "strided" in form else 1,)) for start in starts]
                 first = panel * b_stride + tap * depth * wide
-                along(sums, lines, Tensor(b, f32, (count, depth, wide), (b_stride, wide, 1), first))
+                along(sums, lines, Tensor(b, word, (count, depth, wide), (b_stride, wide, 1), first))
             for total, index in places:
                 out[index] = total
 
-        for height in cases(rows, range(1, ROWS + 1)):
+        for size in cases(rows, range(1, height(dtype) + 1)):
             # One or two rows have too few sums to hide the latency of a multiply-add, so they take several panels.
-            count = max(_CHAINS // (height * wide // lanes), 1) if wide == width() and form != "pairs" else 1
+            count = max(_CHAINS // (size * wide // lanes), 1) if wide == width() and form != "pairs" else 1
             together = select(a_panel == 0, panels - panels % count, 0) if count > 1 else 0
             for panel in loop(0, together, count):
-                across(panel, count, height)
+                across(panel, count, size)
             for panel in loop(together, panels):
-                across(panel, 1, height)
+                across(panel, 1, size)
 
     return tile

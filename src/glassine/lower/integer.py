@@ -20,11 +20,11 @@ from glassine.ir.op import INTERNAL
 from glassine.jit import Tensor
 from glassine.jit.bytes import QUAD
 from glassine.jit.tensor import coalesce
-from glassine.kernels import integer
+from glassine.kernels import integer, tiles
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, memory_order
 from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Matrix
+from glassine.kernels.gemm import Matrix, gemm
 from glassine.kernels.patches import Patches
 from glassine.kernels.quantize import find_ranges, pieces, quantize_to_range
 from glassine.lower.builder import Builder, channels_last
@@ -176,7 +176,7 @@ def _in_quads(x: Tensor, run: dims.Dim, builder: Builder) -> Tensor:
 
 def _pack_at_run_time(b: Tensor, builder: Builder) -> Tensor:
     *batch, taps, depth, columns = b.shape
-    wide, quads = integer.width(columns), dims.ceildiv(depth, QUAD)
+    wide, quads = tiles.width(columns), dims.ceildiv(depth, QUAD)
     packed = builder.temporary(i32, *batch, dims.ceildiv(columns, wide), taps, quads, wide)
     builder.launch(integer.pack_quads.launch(b, packed))
     return Tensor.dense(packed.base, i32, (*packed.shape[:-3], taps * quads, wide))
@@ -186,7 +186,7 @@ def _multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detai
     depth = a.shape[-1]
     a, packed, y = merge_rows(a, packed, y)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(integer.byte_gemm.launch(Matrix(a), packed, y, depth), detail, 2 * y.y.size * depth)
+    builder.launch(gemm.launch(Matrix(a), packed, y), detail, 2 * y.y.size * depth)
 
 
 @lowering(ByteMatMul, fuses=True)
@@ -247,7 +247,7 @@ def _convolution(node: Node, builder: Builder) -> None:
     for _ in y.shape[1:-2]:
         packed = with_axis(packed, 1)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(integer.byte_gemm.launch(patches, packed, y, taps * run), "int8 convolution as implicit GEMM", flops)
+    builder.launch(gemm.launch(patches, packed, y), "int8 convolution as implicit GEMM", flops)
 
 
 def _filters(weights: Value, shape: Any, builder: Builder) -> Tensor:
