@@ -17,9 +17,8 @@ from glassine import dims, ops
 from glassine.dtypes import TensorType, f32, i8, i32, u8
 from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
-from glassine.jit import Tensor
-from glassine.jit.bytes import QUAD
-from glassine.jit.tensor import coalesce
+from glassine.jit import Tensor, target
+from glassine.jit.bytes import QUAD, has_dot
 from glassine.kernels import integer, tiles
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, memory_order
@@ -27,15 +26,16 @@ from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Matrix, gemm
 from glassine.kernels.patches import Patches
 from glassine.kernels.quantize import find_ranges, pieces, quantize_to_range
-from glassine.lower.builder import Builder, channels_last
-from glassine.lower.convolution import by_group
+from glassine.lower import winograd
+from glassine.lower.builder import Builder
+from glassine.lower.geometry import Convolution
 from glassine.lower.prepare import CPU_RULES
 from glassine.lower.products import merge_rows, with_axis
 from glassine.lower.table import lowering, operands
 from glassine.ops.nn.convolution import convolve, convolved_shape
 from glassine.ops.nn.integer import by_column, by_row, product_shape
 from glassine.ops.nn.spelling import along, cast, constant, expand, scalar, size
-from glassine.ops.nn.window import Ints, sliding_window
+from glassine.ops.nn.window import Ints
 from glassine.rewrite import rule
 
 _FEW_CHANNELS = 16
@@ -204,55 +204,50 @@ def _matmul(node: Node, builder: Builder) -> None:
 
 @lowering(ByteConv, fuses=True)
 def _convolution(node: Node, builder: Builder) -> None:
-    image, weights, fill, result = operands(node)
-    window: Any = sliding_window(image.shape[2:], weights.shape[2:], **node.attributes)
-    window, order = replace(window, output=result.shape[2:]), channels_last(image.rank)
-    groups, kernel, begins = node.attributes["group"], window.kernel, window.begins
-    channels: Any = weights.shape[1]
-    padded = tuple(not dims.is_at_most(dims.maximum(*margins), 0) for margins in zip(begins, window.ends))
-    y = builder.destination(order).transposed(*order)
-    x = builder.read(image) if builder.peek(image).strides[1] == 1 or channels * groups < _FEW_CHANNELS else None
-    x = (x or builder.ordered(image, order)).transposed(*order)
-    x = replace(x, shape=(*x.shape[:-1], groups * channels))
-    flops = 2 * y.y.size * dims.prod(weights.shape[1:])
+    problem, fill = Convolution.of(node, builder), operands(node)[2]
+    y = problem.destination()
+    if problem.weights.dtype is f32:
+        _depthwise(problem, fill, y)
+    elif problem.is_pointwise:
+        x = problem.cropped(_in_quads(problem.pixels(), problem.channels, builder))
+        _multiply(x, _filters(problem, 1), y, builder, "int8 pointwise convolution as GEMM")
+    elif target().is_x86 and (axes := winograd.tiling(problem, 2 if has_dot(target()) else 1)):
+        winograd.launch(problem, axes, _repeated(fill, problem.channels, builder), y, "int8 ")
+    else:
+        _implicit_gemm(problem, fill, y)
 
-    if weights.dtype is f32:
-        if x.strides[-1] != 1 or (any(padded) and not _is_zero(fill)):
-            x, begins = _padded(x, builder.read(fill), window, builder)
-        taps_first = (*range(1, weights.rank), 0)
-        w: Any = builder.ordered(weights, taps_first).transposed(*taps_first).reshaped(math.prod(kernel), groups)
-        launch = depthwise.launch(x, w, y, kernel, window.strides, window.dilations, begins)
-        builder.launch(launch, "int8 depthwise convolution", flops)
-        return
 
-    if groups == 1 and channels < _FEW_CHANNELS and window.dilations[-1] == 1 and kernel[-1] > 1:
-        x, begins = _padded(x, builder.read(fill), window, builder)
-        x = replace(x, shape=(*x.shape[:-1], channels * kernel[-1]))
+def _depthwise(problem: Convolution, fill: Value, y: Destination) -> None:
+    window: Any = problem.window
+    x, begins = (
+        _padded(problem, fill) if any(problem.padded) and not _is_zero(fill) else (problem.pixels(), window.begins)
+    )
+    launch = depthwise.launch(x, problem.by_tap(), y, window.kernel, window.strides, window.dilations, begins)
+    problem.builder.launch(launch, "int8 depthwise convolution", problem.flops(y))
+
+
+def _implicit_gemm(problem: Convolution, fill: Value, y: Destination) -> None:
+    window: Any = problem.window
+    builder, kernel, begins, padded = problem.builder, window.kernel, window.begins, problem.padded
+    if problem.groups == 1 and problem.channels < _FEW_CHANNELS and window.dilations[-1] == 1 and kernel[-1] > 1:
+        x, begins = _padded(problem, fill)
+        x = replace(x, shape=(*x.shape[:-1], problem.channels * kernel[-1]))
         kernel, padded = (*kernel[:-1], 1), (False,) * len(padded)
     else:
-        x = _in_quads(x, channels, builder)
-    taps, run = math.prod(kernel), x.shape[-1] // groups
-    packed = _filters(weights, (groups, weights.shape[0] // groups, taps, run), builder)
-    if groups == 1 and {*window.kernel, *window.strides} == {1} and not any(padded):
-        for axis, (begin, count) in enumerate(zip(begins, window.output), 1):
-            x = x.sliced(axis, -begin, count)
-        _multiply(x, packed, y, builder, "int8 pointwise convolution as GEMM")
-        return
-
-    margin = _repeated(fill, dims.round_up(run, QUAD), builder)
-    patches = Patches(
-        by_group(x, groups), margin, window.output, kernel, window.strides, window.dilations, begins, padded
-    )
-    y = y.over([by_group(tensor, groups) for tensor in coalesce(y.tensors, keep=1)])
+        x = _in_quads(problem.pixels(), problem.channels, builder)
+    x, packed, y = problem.by_group(x), _filters(problem, math.prod(kernel)), problem.rows_by_group(y)
+    margin = _repeated(fill, dims.round_up(x.shape[-1], QUAD), builder)
+    patches = Patches(x, margin, window.output, kernel, window.strides, window.dilations, begins, padded)
     for _ in y.shape[1:-2]:
         packed = with_axis(packed, 1)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(gemm.launch(patches, packed, y), "int8 convolution as implicit GEMM", flops)
+    builder.launch(gemm.launch(patches, packed, y), "int8 convolution as implicit GEMM", problem.flops(y))
 
 
-def _filters(weights: Value, shape: Any, builder: Builder) -> Tensor:
-    """Pack a convolution's weights, taken channels-last as `[group, filter, tap, depth]`."""
-    order, axes = channels_last(weights.rank), (0, 2, 3, 1)
+def _filters(problem: Convolution, runs: int) -> Tensor:
+    """Pack a convolution's weights, with each filter taken channels-last and cut into so many runs."""
+    weights, order, builder, axes = problem.weights, problem.order, problem.builder, (0, 2, 3, 1)
+    shape: Any = problem.groups, weights.shape[0] // problem.groups, runs, dims.prod(weights.shape[1:]) // runs
     if weights.constant is None:
         w: Any = builder.ordered(weights, order).transposed(*order).reshaped(*shape)
         return _pack_at_run_time(w.transposed(*axes), builder)
@@ -268,13 +263,16 @@ def _repeated(fill: Value, count: Any, builder: Builder) -> Tensor:
     return row
 
 
-def _padded(x: Tensor, fill: Tensor, window: Any, builder: Builder) -> tuple[Tensor, dims.Shape]:
-    """Return a dense copy of `x[image, *space, channel]` with real margins, and where the window begins in that."""
+def _padded(problem: Convolution, fill: Value) -> tuple[Tensor, dims.Shape]:
+    """Return a dense copy of the image with real margins, and where the window begins in that."""
+    builder, window, channels = problem.builder, problem.window, problem.groups * problem.channels
+    x = builder.read(problem.image).transposed(*problem.order)
+    x = replace(x, shape=(*x.shape[:-1], channels))
     before, after = ([dims.maximum(margin, 0) for margin in side] for side in (window.begins, window.ends))
     whole = inner = _with_slack(builder, x.shape[0], *map(sum, zip(before, x.shape[1:], after)), x.shape[-1])
     for axis, start in enumerate(before, 1):
         inner = inner.sliced(axis, start, x.shape[axis])
-    builder.launch(copy(fill, whole))
+    builder.launch(copy(builder.read(fill), whole))
     is_planar = x.strides[-2] == 1 and x.shape[-1] in range(2, QUAD + 1)
     builder.launch(integer.interleave.launch(x, inner) if is_planar else copy(x, inner))
     return whole, tuple(begin - margin for begin, margin in zip(window.begins, before))

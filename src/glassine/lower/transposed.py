@@ -20,7 +20,8 @@ from glassine.jit import Tensor
 from glassine.kernels.elementwise import evaluate
 from glassine.kernels.formula import Literal, Stored
 from glassine.lower.builder import Builder, channels_last
-from glassine.lower.convolution import Convolution, convolve, unusual_weights
+from glassine.lower.convolution import convolve, unusual_weights
+from glassine.lower.geometry import Convolution
 from glassine.lower.products import with_axis
 from glassine.lower.table import lowering, not_f32
 from glassine.ops.nn.window import Window, transposed_window

@@ -1,0 +1,63 @@
+"""Whether a convolution uses Winograd's algorithm, and with which tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from glassine import dims
+from glassine.dtypes import f32, i16
+from glassine.jit import Tensor, target
+from glassine.kernels import tiles, toom_cook
+from glassine.kernels.formula import Destination
+from glassine.kernels.toom_cook import Axis
+from glassine.kernels.winograd import transform_weights, winograd
+from glassine.lower.geometry import Convolution
+
+# The cost model, in cycles of one core; fitted on resnet50, in f32 and int8, and piper.
+_TRANSFORM_CYCLES = 2.5  # for a vector, for each axis
+_BYTES_PER_CYCLE = 3.5  # of weights from main memory
+_LEAST_CHANNELS = 8
+_RATE = {True: 1, False: 2}
+
+
+def tiling(problem: Convolution, rival: float) -> tuple[Axis, ...] | None:
+    """Return the tiles that are expected to be fastest, if they beat the direct sum.
+
+    That multiplies `rival` times as fast as Winograd's products do, which are of f32, or of i16 for bytes.
+    """
+    window, w, rank = problem.window, problem.weights.constant, len(problem.window.kernel)
+    if problem.groups > 1 or w is None or rank > 2 or set(window.strides) != {1} or problem.channels < _LEAST_CHANNELS:
+        return None
+    exact = problem.image.dtype is not f32
+    inputs, outputs = problem.channels, dims.estimate(dims.round_up(len(w), tiles.width(len(w))))
+    words = outputs * (inputs / tiles.per_word(i16) if exact else inputs)
+    images = dims.estimate(problem.image.shape[0], 1)
+
+    def cycles(places: dims.Dim, products: Any, transforms: int) -> float:
+        multiplying = words / _RATE[exact] + transforms * _TRANSFORM_CYCLES * (inputs + outputs)
+        computing = images * dims.estimate(places, 256) * products * multiplying / target().lanes
+        return max(computing, products * words * f32.itemsize / _BYTES_PER_CYCLE)
+
+    def cost(axes: tuple[Axis, ...]) -> float:
+        return cycles(dims.prod(axis.count for axis in axes), math.prod(axis.points for axis in axes), rank)
+
+    sizes = toom_cook.WHOLE_POINTS if exact else toom_cook.POINTS
+    geometry: Any = zip(window.kernel, window.dilations, window.begins, window.output)
+    choices = [
+        # 8 by 8 rounds too badly
+        [Axis(points, taps, *rest, exact) for points in sizes if 1 < taps < points and (rank == 1 or points <= 6)]
+        for taps, *rest in geometry
+    ]
+    direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0) / rival
+    faster = sorted((axes for axes in itertools.product(*choices) if cost(axes) < 0.9 * direct), key=cost)
+    return next((axes for axes in faster if not exact or toom_cook.is_exact(w, axes)), None)
+
+
+def launch(problem: Convolution, axes: tuple[Axis, ...], margin: Tensor, y: Destination, kind: str = "") -> None:
+    """Convolve an image that is padded with the pixel `margin`."""
+    builder, key = problem.builder, ("winograd", *(axis.points for axis in axes))
+    x, u = problem.pixels(), builder.prepared(problem.weights, key, lambda w: transform_weights(w, axes))
+    detail = f"{kind}Winograd convolution, {'x'.join(str(axis.outputs) for axis in axes)} outputs a tile"
+    builder.launch(winograd.launch(x, margin, u, y, axes), detail, problem.flops(y))
