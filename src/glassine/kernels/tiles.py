@@ -163,7 +163,7 @@ def stride(panel: Any = 0) -> int:
 
 def pace(tiles: Index, panel: Any = 0) -> Any:
     """Return the pace at which `tiles` passes over some panels prefetch as many bytes as those hold."""
-    return at_most((stride(panel) * (panel or width()) * f32.itemsize + tiles - 1) // tiles, LINE)
+    return at_most((stride(panel) * (panel or width()) * f32.itemsize + tiles - 1) // tiles, 2 * LINE)
 
 
 def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
@@ -230,16 +230,20 @@ def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
     ) -> None:  # fmt: skip
         lanes, prefetched = target().lanes, variable(ahead)
 
-        def prefetch() -> None:
-            memory(prefetched).prefetch(level=2)
-            prefetched.set(prefetched + pace)
+        def prefetch(steps: int = 1) -> None:
+            """Fetch the share of so many steps. A second line each costs 1%, so only a pace that needs it pays."""
+            with when(pace > LINE):
+                for step in range(steps):
+                    memory(prefetched + step * pace, u8).prefetch(LINE, level=2)
+            for _ in range(steps):
+                memory(prefetched).prefetch(level=2)
+                prefetched.set(prefetched + pace)
 
         def along(sums: Sums, lines: list[Tensor], weights: Tensor) -> None:
             """Add up the whole depth."""
             if form == "pairs":
                 for k in loop(0, depth, 3):
-                    for _ in range(3):
-                        prefetch()
+                    prefetch(3)
                     _paired_products(sums, lines, weights, k)
                 return
             unroll = stride(wide)
