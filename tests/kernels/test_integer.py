@@ -13,7 +13,7 @@ from glassine.jit import Lanes, Tensor, kernel, target, targets
 from glassine.jit.bytes import dot, portable_dot
 from glassine.jit.direct import run
 from glassine.jit.launch import compiling_for
-from glassine.kernels import tiles
+from glassine.kernels import tiles, toom_cook
 from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Matrix, gemm
 from glassine.ops.nn import microsoft_quantized as microsoft
@@ -134,6 +134,42 @@ def test_convolution(each_target, kind):
 @pytest.mark.parametrize("kind", ["stem", "grouped", "depthwise"])
 def test_convolution_with_other_signs_and_weights_as_an_input(kind):
     check_convolution(kind, i8, u8, constant_weights=False)
+
+
+on_x86 = pytest.mark.skipif(not targets.current().is_x86, reason="only x86 has dot products of 16-bit pairs")
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [((70, 97, 3, 3), {"pads": (1, 1, 1, 1)}), ((64, 128, 3, 3), {"pads": (2, 0, 1, 3), "dilations": (2, 1)})],
+)
+def test_winograd_convolution_is_exact(each_target, shape, attributes):
+    w, runs = draw(i8, *shape), [{"n": 1, "h": 5}, {"n": 2, "h": 18}, {"n": 0, "h": 9}]
+    inputs = {"x": u8["n", shape[1], "h", 43], "zero": u8[()]}
+    plan = check(lambda x, zero: ops.ConvInteger(x, w, zero, **attributes), runs, **inputs)
+    assert "int8 Winograd convolution, 4x4 outputs a tile" in details(plan)
+
+
+@on_x86
+@pytest.mark.parametrize(("channels", "fits"), [(114, True), (115, False)])
+def test_winograd_tiles_are_given_up_before_a_sum_could_wrap(channels, fits):
+    """Tiles of 4 by 4 leave 26 bits for a sum, and 114 channels of extreme bytes just fit."""
+    w = np.resize(np.int8([-128, 127]), (3, 3, channels, 64)).T
+    graph = trace(lambda x: ops.ConvInteger(x, w, pads=(1, 1, 1, 1)), x=u8[2, channels, 48, 48])
+    feed = {"x": np.full((2, channels, 48, 48), 255, np.uint8)}
+    feed["x"][1] *= draw(u8, 48, 48) > 127
+    model = glassine.compile(graph, backend="jit")
+    assert ("int8 Winograd convolution, 4x4 outputs a tile" in details(model.plan)) == fits
+    np.testing.assert_equal(model.run(feed), interpret(graph, feed))
+
+
+@pytest.mark.parametrize(("points", "taps"), [(4, 2), (4, 3), (6, 2), (6, 3), (6, 4), (6, 5)])
+def test_whole_transforms_give_a_multiple_of_the_convolution(points, taps):
+    of_input, of_filter, of_output, multiple = toom_cook.Axis(points, taps, 1, 0, 1, exact=True).matrices
+    x, w = draw(u8, points).astype(int), draw(i8, taps).astype(int)
+    np.testing.assert_array_equal(of_output @ ((of_input @ x) * (of_filter @ w)), multiple * np.correlate(x, w))
+    assert 255 * abs(of_input).sum(1).max() ** 2 < 2**15  # both axes of an image of bytes stay in 16 bits
 
 
 def test_dynamic_quantization(each_target):

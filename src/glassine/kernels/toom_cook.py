@@ -104,7 +104,8 @@ def _matrices(points: int, taps: int, exact: bool) -> Matrices:
     multiple = math.lcm(*divisors.astype(int))
     of_filter[:-1] *= multiple
     of_output[:, -1] *= multiple  # in the filter, infinity's factor would outgrow 16 bits
-    return Matrices(*(matrix.round().astype(int) for matrix in (of_input, of_filter, of_output)), multiple)
+    of_input, of_filter, of_output = (matrix.round().astype(int) for matrix in (of_input, of_filter, of_output))
+    return Matrices(of_input, of_filter, of_output, multiple)
 
 
 def _combine(weights: Sequence[Any], values: Sequence[Number]) -> Number:

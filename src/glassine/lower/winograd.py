@@ -19,7 +19,6 @@ from glassine.lower.geometry import Convolution
 _TRANSFORM_CYCLES = 2.5  # for a vector, for each axis
 _BYTES_PER_CYCLE = 3.5  # of weights from main memory
 _LEAST_CHANNELS = 8
-_RATE = {True: 1, False: 2}
 
 
 def tiling(problem: Convolution, rival: float) -> tuple[Axis, ...] | None:
@@ -36,19 +35,19 @@ def tiling(problem: Convolution, rival: float) -> tuple[Axis, ...] | None:
     images = dims.estimate(problem.image.shape[0], 1)
 
     def cycles(places: dims.Dim, products: Any, transforms: int) -> float:
-        multiplying = words / _RATE[exact] + transforms * _TRANSFORM_CYCLES * (inputs + outputs)
+        multiplying = words / 2 + transforms * _TRANSFORM_CYCLES * (inputs + outputs)
         computing = images * dims.estimate(places, 256) * products * multiplying / target().lanes
         return max(computing, products * words * f32.itemsize / _BYTES_PER_CYCLE)
 
     def cost(axes: tuple[Axis, ...]) -> float:
         return cycles(dims.prod(axis.count for axis in axes), math.prod(axis.points for axis in axes), rank)
 
-    sizes = toom_cook.WHOLE_POINTS if exact else toom_cook.POINTS
+    known = toom_cook.WHOLE_POINTS if exact else toom_cook.POINTS
+    sizes = [points for points in known if rank == 1 or points <= 6]  # 8 by 8 rounds too badly
     geometry: Any = zip(window.kernel, window.dilations, window.begins, window.output)
     choices = [
-        # 8 by 8 rounds too badly
-        [Axis(points, taps, *rest, exact) for points in sizes if 1 < taps < points and (rank == 1 or points <= 6)]
-        for taps, *rest in geometry
+        [Axis(points, taps, gap, begin, size, exact) for points in sizes if 1 < taps < points]
+        for taps, gap, begin, size in geometry
     ]
     direct = cycles(dims.prod(window.output), dims.prod(window.kernel), 0) / rival
     faster = sorted((axes for axes in itertools.product(*choices) if cost(axes) < 0.9 * direct), key=cost)
