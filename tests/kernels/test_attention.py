@@ -47,6 +47,28 @@ def test_rows_with_every_key_masked_keep_their_meaning(low):
     )
 
 
+@pytest.mark.parametrize(("queries", "depth", "features"), [(1, 64, 64), (4, 1, 1), ("s", 33, 80), ("s", "d", "f")])
+def test_heads_of_any_size(each_target, queries, depth, features):
+    inputs = {"q": f32[3, queries, depth], "k": f32[3, depth, "t"], "v": f32[3, "t", features]}
+    runs = [{"s": 50, "t": t, "d": d, "f": f} for t, d, f in [(1, 2, 3), (64, 16, 130), (256, 7, 16), (513, 8, 65)]]
+    assert fused(check(lambda q, k, v: Softmax(q @ k / 8.0) @ v, runs, **inputs)) == 1
+
+
+@pytest.mark.parametrize("columns", [1, 70])
+def test_masks_that_are_transposed_or_broadcast_as_the_model_runs(columns):
+    def attend(q, k, v, m):
+        return Softmax(scores(q, k) + Transpose(m, perm=(1, 0))) @ v
+
+    check(attend, [{"s": 13, "t": 70, "c": columns}], **HEADS, m=f32["c", "s"])
+
+
+def test_later_keys_may_outweigh_all_the_earlier_ones():
+    graph = trace(lambda q, k, v, m: Softmax(scores(q, k) + m) @ v, **HEADS, m=f32[3, "t"])
+    feed = feed_for(graph, {"s": 3, "t": 700})
+    feed["m"][0, :600], feed["m"][1, 300:], feed["m"][2] = -np.inf, -np.inf, np.arange(700) // 256 * 8
+    assert_close(glassine.compile(graph).run(feed)["y"], interpret(graph, feed)["y"])
+
+
 def test_weights_that_are_also_an_output_are_not_fused_away():
     assert fused(check(lambda q, k, v: [p := Softmax(scores(q, k)), p @ v], LENGTHS[:2], **HEADS)) == 0
 

@@ -44,6 +44,11 @@ def to_bf16(x: Number) -> Number:
     return _instruction("vcvtneps2bf16 $1, $0", "=v,v", u16, x)
 
 
+def opaque(x: Number) -> Number:
+    """Return an integer of which LLVM knows nothing, so that it keeps it in a register. This works on any CPU."""
+    return x.like(emitter().builder.call(x.ir.type, 'asm "", "=r,0"', [x.ir]))
+
+
 def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:
     assembly = f'asm sideeffect "{text}", "{constraints}"'
     return Number(emitter().builder.call(llvm_type(dtype, WIDTH), assembly, [x.ir for x in operands]), dtype, WIDTH)

@@ -1,18 +1,19 @@
 """Attention in cache-sized blocks, with no score matrix in memory.
 
-Everything is computed transposed, with queries across the lanes of a vector. Then keys and values are the left operand
-of both products, read where they lie, and the softmax needs no step across lanes.
+A thread packs the keys and values of a head, and keeps them for its next task. Each tile of queries then meets a block
+of keys at a time: it scores them, softens the scores relative to the greatest so far, and weighs the values by them.
+The products are too shallow to pay for a call to `tiles`, so they are emitted in place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from glassine import dims
-from glassine.dims import Dim
 from glassine.dtypes import f32
 from glassine.jit import (
     In,
@@ -23,7 +24,6 @@ from glassine.jit import (
     accumulator,
     at_least,
     at_most,
-    branch,
     kernel,
     lanes,
     loop,
@@ -35,20 +35,15 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.math import exp_of_negative
-from glassine.kernels import halving, tiles
-from glassine.kernels.transpose import transpose_block
+from glassine.jit.tensor import dense_strides, memo
+from glassine.kernels import tiles
+from glassine.kernels.heads import HalvedHead, Head
 
-# Chosen on whisper-enc and bert-128: the queries, their scores and their results stay in L1 and L2.
-_QUERIES = 96
-_KEYS = 132
-_PANEL = 32
+# Chosen on whisper-enc, vit and minilm-128.
+_QUERIES = 48
+_KEYS = 256
 
 _LOWEST = float(np.finfo(np.float32).min)
-
-
-def _width() -> int:
-    """Return the queries of a panel. The last panel is padded, so a narrow one wastes less on short texts."""
-    return min(_PANEL, tiles.width())
 
 
 @kernel
@@ -60,134 +55,121 @@ def attention(
     If `halved`, the factors of both products are rounded to bf16.
     """
     *batch, queries, depth = q.shape
-    keys, features, width = *v.shape[-2:], _width()
-    panels, most = tiles.count(queries, width), max(_QUERIES // width, 1)
-    blocks, key_blocks = dims.ceildiv(panels, most), dims.maximum(dims.ceildiv(keys, _KEYS), 1)
-    products = _Halved(depth, features) if halved else _Plain(depth)
-    packed, scores, sums = (scratch(f32, most, rows, width) for rows in (products.depth, _KEYS, features))
-    peaks, totals = scratch(f32, most, width), scratch(f32, most, width)
-    cost = dims.minimum(queries, _QUERIES) * keys * (depth + features + 12) // (2 * target().lanes)
+    keys, features, size = *v.shape[-2:], target().lanes
+    height = queries if queries in range(1, tiles.ROWS) else tiles.ROWS
+    blocks, most = dims.ceildiv(queries, _QUERIES), -(-_QUERIES // height)
+    packed, head = memo(), (HalvedHead if halved else Head)(keys, depth, features)
+    staged = scratch(f32, most, height, dims.round_up(depth, size))
+    sums = scratch(f32, most, height, dims.round_up(features, head.values.shape[-1]))
+    peaks, totals = scratch(f32, most, height), scratch(f32, most, height, size)
+    scores = scratch(f32, height, _KEYS + size)  # an odd number of cache lines keeps the rows in different sets
+    cost = dims.minimum(queries, _QUERIES) * keys * (depth + features + 12) // (2 * size)
 
     for *outer, block, _ in parallel(*batch, blocks, 1, cost=cost):
-        head = tuple(outer)
-        first, used = tiles.split(panels, blocks, block)
-        across = Lanes(0, width)
-        for panel in loop(used):
-            start = (first + panel) * width
-            count = at_most(queries - number(start), width)
-            products.pack_queries(q[head].sliced(0, start, count), packed[panel], scale)
-            peaks[panel, across], totals[panel, across] = _LOWEST, 0.0
+        at, identity = tuple(outer), 1 + sum(i * step for i, step in zip(outer, dense_strides(batch)))
+        with when(packed[0] != identity):
+            packed[0] = identity
+            head.pack(k[at], v[at])
+        first, used = tiles.split(dims.ceildiv(queries, height), blocks, block)
 
-        for key_block in loop(key_blocks):
-            key, length = tiles.split(keys, key_blocks, key_block)
-            products.score(k[head].sliced(0, key, length), packed.sliced(0, 0, used), scores)
-            for panel in loop(used):
-                start = (first + panel) * width
-                bias = mask and mask[head].sliced(1, key, length).sliced(0, start, queries - number(start))
-                fade = _soften(scores[panel].sliced(0, 0, length), bias, peaks[panel], totals[panel], products)
-                for d in loop(select(key_block > 0, features, 0)):
-                    sums[panel, d, across] = sums[panel, d, across] * fade
-            products.weigh(v[head].sliced(0, key, length), scores.sliced(0, 0, used), sums, add=key_block)
+        for key in loop(0, dims.maximum(keys, 1), _KEYS):
+            count = at_most(keys - number(key), _KEYS)
+            for tile in loop(used):
+                start = number(first + tile) * height
+                rows = [at_most(start + i, queries - 1) for i in range(height)]  # the last query fills the last tile
+                for i in loop(select(key == 0, height, 0)):
+                    head.stage(q[at][at_most(start + i, queries - 1)], staged[tile, i], scale)
+                    peaks[tile, i], totals[tile, i, _vector(0)] = _LOWEST, 0.0
+                    following = (*at[:-1], at[-1] + 1) if at else at
+                    _prefetch(q[at][start + i + height], y[at][start + i], *(x[following][start + i] for x in (k, v)))
+                biases = [mask[at][row].sliced(0, key, count) for row in rows] if mask else []
+                greatest = _score(head, staged[tile], key, count, biases, scores)
+                fades = _soften(head, scores.sliced(1, 0, count), greatest, peaks[tile], totals[tile], key > 0)
+                _weigh(head, scores.sliced(1, 0, count), key, fades, sums[tile])
 
-        for panel in loop(used):
-            total, start = totals[panel, across], (first + panel) * width
-            alive = total > 0.0 if zero_dead_rows else (total != 0.0) | (number(keys) > 0)
-            share = 1.0 / total
-            for d in loop(features):
-                sums[panel, d, across] = select(alive, sums[panel, d, across] * share, 0.0)
-            count = at_most(queries - number(start), width)
-            transpose_block(sums[panel].sliced(1, 0, count), y[head].sliced(0, start, count))
-
-
-class _Plain:
-    """The two products of attention, in f32."""
-
-    def __init__(self, depth: Dim) -> None:
-        self.depth = depth
-
-    def pack_queries(self, q: Tensor, panel: Tensor, scale: float) -> None:
-        transpose_block(q, panel, _width(), lambda x: x * scale)
-
-    def score(self, k: Tensor, queries: Tensor, scores: Tensor) -> None:
-        _product(k, queries, scores, add=0)
-
-    def store_weights(self, scores: Tensor, weight: Callable[[Any], Number]) -> None:
-        for key in loop(scores.shape[0]):
-            scores[key, Lanes(0, _width())] = weight(key)
-
-    def weigh(self, v: Tensor, weights: Tensor, sums: Tensor, add: Any) -> None:
-        _product(v.transposed(1, 0), weights, sums, add)
+                for i in loop(select(key + count == keys, at_most(queries - start, height), 0)):
+                    total = totals[tile, i, _vector(0)].sum()
+                    alive = total > 0.0 if zero_dead_rows else (total != 0.0) | (number(keys) > 0)
+                    share = 1.0 / total
+                    for j in lanes(features):
+                        y[(*at, start + i, j)] = select(alive, sums[tile, i, j] * share, 0.0)
 
 
-class _Halved(_Plain):
-    """The same in bf16. Each block of keys and of values is rounded into scratch."""
-
-    def __init__(self, depth: Dim, features: Dim) -> None:
-        super().__init__(dims.ceildiv(depth, 2))
-        self.rows = scratch(f32, max(_KEYS, _width()), self.depth)
-        self.values = scratch(f32, _KEYS // 2, features)
-
-    def pack_queries(self, q: Tensor, panel: Tensor, scale: float) -> None:
-        halving.round_rows(q, self.rows, scale)
-        transpose_block(self.rows.sliced(0, 0, q.shape[0]), panel, _width())
-
-    def score(self, k: Tensor, queries: Tensor, scores: Tensor) -> None:
-        halving.round_rows(k, self.rows)
-        _product(self.rows.sliced(0, 0, k.shape[0]), queries, scores, 0, tiles.Halves)
-
-    def store_weights(self, scores: Tensor, weight: Callable[[Any], Number]) -> None:
-        size = target().lanes
-        for key, has_next in _in_pairs(scores.shape[0]):
-            first = weight(key)
-            second = weight(key + 1) if has_next else number(0.0).splat(first.width)
-            for j in range(0, first.width, size):
-                parts = (x.shuffle(range(j, j + size)) for x in (first, second))
-                scores[key >> 1, Lanes(j, size)] = halving.interleave(*parts)
-
-    def weigh(self, v: Tensor, weights: Tensor, sums: Tensor, add: Any) -> None:
-        for key, has_next in _in_pairs(v.shape[0]):
-            for j in lanes(v.shape[1]):
-                second = v[key + 1, j] if has_next else number(0.0).splat(j.width)
-                self.values[key >> 1, j] = halving.interleave(v[key, j], second)
-        _product(self.values.sliced(0, 0, (v.shape[0] + 1) // 2).transposed(1, 0), weights, sums, add, tiles.Halves)
+def _vector(start: Any) -> Lanes:
+    return Lanes(start, target().lanes)
 
 
-def _in_pairs(count: Any) -> Iterator[tuple[Any, bool]]:
-    """Loop over the even indices below `count`, saying of each whether another follows it."""
-    for index in loop(0, count - 1, 2):
-        yield index, True
-    with when(number(count) % 2 != 0):
-        yield count - 1, False
+def _prefetch(*rows: Tensor) -> None:
+    """The rows of a head lie too far apart for the CPU to fetch them unasked."""
+    for row in rows:
+        for j in loop(0, row.shape[0], tiles.LINE // f32.itemsize):
+            row.prefetch(j, level=2)
 
 
-def _product(a: Tensor, b: Tensor, c: Tensor, add: Any, form: Callable[[Tensor], tiles.Operand] = lambda a: a) -> None:
-    for _, row, height in tiles.cover(a.shape[0]):
-        tiles.multiply(form(a.sliced(0, row, height)), height, b, c.sliced(1, row, height), add=add)
+def _score(
+    head: Head, queries: Tensor, key: Any, count: Number, biases: Sequence[Tensor], scores: Tensor
+) -> list[Number]:
+    """Fill in `scores[query, :count]`, and -∞ up to a whole vector. Return each row's greatest."""
+    height, size, width = queries.shape[0], target().lanes, tiles.width()
+    greatest = scratch(f32, height, size)  # the sums leave no registers for it
+    for i in range(height):
+        greatest[i, _vector(0)] = _LOWEST
+
+    def product(start: Any, vectors: int, left: Any = None) -> None:
+        sums = [[accumulator(0.0) for _ in range(vectors)] for _ in range(height)]
+        head.score(queries, key + start, sums)
+        for i, row in enumerate(sums):
+            peak = greatest[i, _vector(0)]
+            for j, total in enumerate(row):
+                place = Lanes(start + j * size, size, left)
+                score = total + biases[i][place] if biases else total
+                score = score if left is None else select(place.mask, score, -math.inf)
+                scores[i, _vector(place.start)], peak = score, at_least(peak, score)
+            greatest[i, _vector(0)] = peak
+
+    whole = count & -width
+    for start in loop(0, whole, width):
+        product(start, width // size)
+    for start in loop(whole, count, size):
+        product(start, 1, count - start)
+    return [greatest[i, _vector(0)].fold(at_least) for i in range(height)]
 
 
-def _soften(scores: Tensor, bias: Tensor | None, peak: Tensor, total: Tensor, products: _Plain) -> Number:
-    """Turn a block of `scores[key, query]` into weights relative to the greatest score so far.
+def _soften(
+    head: Head, scores: Tensor, greatest: Sequence[Number], peaks: Tensor, totals: Tensor, continues: Any
+) -> Tensor:
+    """Turn scores into weights relative to each row's peak so far, and add them to its totals.
 
-    Return the factor by which that makes the earlier weights fade.
+    Return the factors by which the earlier weights fade, if this `continues` any.
     """
-    length, width = scores.shape
-    across = Lanes(0, width)
-    greatest = accumulator(peak[across], width=across.width)
-    for whole in branch(True if bias is None or bias.strides[0] == 0 else bias.shape[0] >= number(width)):
-        for key in loop(length):
-            score: Any = scores[key, across]
-            if bias is not None:
-                score += bias[across if whole else Lanes(0, across.width, bias.shape[0]), key]
-                scores[key, across] = score
-            greatest.set(at_least(greatest, score))
-    fade = exp_of_negative(peak[across] - greatest)
-    added = accumulator(total[across] * fade, width=across.width)
+    (height, count), everything = scores.shape, _vector(0)
+    fades, risen = scratch(f32, height), [at_least(peaks[i], peak) for i, peak in enumerate(greatest)]
+    for i, peak in enumerate(risen):
+        fades[i], peaks[i] = peaks[i] - peak, peak
+    for i in loop(select(continues, height, 0)):
+        fades[i] = fade = exp_of_negative(fades[i])
+        totals[i, everything] *= fade
+    added = [accumulator(totals[i, everything]) for i in range(height)]
+    for start in loop(0, count, target().lanes):
+        for i, (peak, total) in enumerate(zip(risen, added)):
+            weight = exp_of_negative(scores[i, _vector(start)] - peak)
+            head.store(scores[i], _vector(start), weight)
+            total += weight
+    for i, total in enumerate(added):
+        totals[i, everything] = total
+    return fades
 
-    def weight(key: Any) -> Number:
-        found = exp_of_negative(scores[key, across] - greatest)
-        added.set(added + found)
-        return found
 
-    products.store_weights(scores, weight)
-    peak[across], total[across] = greatest, added
-    return fade
+def _weigh(head: Head, weights: Tensor, key: Any, fades: Tensor, sums: Tensor) -> None:
+    """Add the weighted values to `sums[query, feature]`, once those have faded."""
+    (height, count), (panels, _, wide) = weights.shape, head.values.shape
+    for panel in loop(panels):
+        columns = [_vector(panel * wide + j) for j in range(0, wide, target().lanes)]
+        tile = [[accumulator(0.0) for _ in columns] for _ in range(height)]
+        places = [(total, i, j) for i, row in enumerate(tile) for total, j in zip(row, columns)]
+        with when(key > 0):
+            for total, i, j in places:
+                total.set(sums[i, j] * fades[i])
+        head.weigh(weights, key, count, panel, tile)
+        for total, i, j in places:
+            sums[i, j] = total

@@ -29,13 +29,8 @@ def pack(b: np.ndarray) -> np.ndarray:
     return tiles.pack(words, tiles.width(b.shape[-1])).view(np.float32)
 
 
-def round_rows(x: Tensor, words: Tensor, scale: float = 1.0) -> None:
-    """Round `scale · x[row, depth]` into `words[row]`, two neighbours along the depth to a word."""
-    for i in loop(x.shape[0]):
-        _round_row([(0, x[i])], words[i], x.shape[1], scale)
-
-
-def _round_row(pieces: Iterable[tuple[Any, Tensor]], words: Tensor, depth: Dim, scale: float = 1.0) -> None:
+def round_row(pieces: Iterable[tuple[Any, Tensor]], words: Tensor, depth: Dim, scale: float = 1.0) -> None:
+    """Scale and round the pieces of a row, each given with its start, two neighbours to a word."""
     halves = memory(words.address(), u16)
     for start, line in pieces:
         for j in lanes(line.shape[0]):
@@ -63,7 +58,7 @@ class Halving:
 
         def fill(cut: Cut, count: Index) -> None:
             for i in loop(count):
-                _round_row(runs(cut(i, 0, depth)), words[i], depth)
+                round_row(runs(cut(i, 0, depth)), words[i], depth)
 
         def cut(row: Index, start: Index, length: Any) -> tiles.Halves:
             return tiles.Halves(words.sliced(0, row, tiles.ROWS).sliced(1, start, length))

@@ -1,4 +1,4 @@
-"""The register tile: the inner loop of every matrix product, convolution and attention.
+"""The register tile: the inner loop of every matrix product and convolution.
 
 B comes in *panels*: a few vectors of columns, stored row after row. A is read where it lies, an element at a time. The
 loop is one routine that all kernels call, so it is compiled once and a layer's own code stays small.
@@ -140,9 +140,6 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
     def described(matrix: Tensor) -> tuple[Any, ...]:
         return matrix.dtype, matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1] // per_word(matrix.dtype)
 
-    def layout(matrix: Tensor) -> str:
-        return "rows" if isinstance(matrix.strides[-1], int) and matrix.strides[-1] == 1 else "strided"
-
     c.mark_written()
     match a:
         case Pointers(table, depth, dtype):
@@ -151,9 +148,9 @@ def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahe
             for paired in branch(tame):
                 run("pairs" if paired else "rows", *described(matrix))
         case Halves(matrix):
-            run(f"{layout(matrix)} halves", *described(matrix))
+            run("halves", *described(matrix))
         case Tensor():
-            run(layout(a), *described(a))
+            run("rows" if isinstance(a.strides[-1], int) and a.strides[-1] == 1 else "strided", *described(a))
 
 
 def stride(panel: Any = 0) -> int:
@@ -220,7 +217,7 @@ def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None
 @functools.cache
 def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
     word = f32 if dtype is f32 else i32
-    accumulate = pinned.dot_bf16 if "halves" in form else _ACCUMULATE[dtype]
+    accumulate = pinned.dot_bf16 if form == "halves" else _ACCUMULATE[dtype]
 
     @routine
     def tile(
@@ -269,7 +266,8 @@ def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
                     starts = [memory(a)[tap * a_stride + i] for i in range(height)]
                 else:
                     starts = [memory(a, dtype).address(panel * a_panel + i * a_stride) for i in range(height)]
-                lines = [Tensor(start, word, (depth,), (step_or_taps if "strided" in form else 1,)) for start in starts]
+                starts = [pinned.opaque(start) for start in starts]  # or each step adds up the rows' addresses again
+                lines = [Tensor(start, word, (depth,), (step_or_taps if form == "strided" else 1,)) for start in starts]
                 first = panel * b_stride + tap * depth * wide
                 along(sums, lines, Tensor(b, word, (count, depth, wide), (b_stride, wide, 1), first))
             for total, index in places:

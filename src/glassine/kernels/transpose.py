@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from glassine import dims
@@ -24,24 +24,21 @@ def transposed(rows: Sequence[Number]) -> list[Number]:
     return rows
 
 
-def transpose_block(x: Tensor, y: Tensor, fill: int = 0, function: Callable[[Number], Number] = lambda x: x) -> None:
-    """y[j, i] = function(x[i, j]) for a matrix `x`, and zero for the further columns i up to `fill`."""
+def transpose_block(x: Tensor, y: Tensor) -> None:
+    """y[j, i] = x[i, j] for a matrix `x`."""
     rows, columns = (number(size) for size in x.shape)
     side = min(target().lanes, 8)
     whole_rows, whole_columns = rows & -side, columns & -side
     for i in loop(0, whole_rows, side):
         for j in loop(0, whole_columns, side):
-            square = transposed([function(x[i + offset, Lanes(j, side)]) for offset in range(side)])
+            square = transposed([x[i + offset, Lanes(j, side)] for offset in range(side)])
             for offset, column in enumerate(square):
                 y[j + offset, Lanes(i, side)] = column
         for j in loop(whole_columns, columns):
-            y[j, Lanes(i, side)] = function(x[Lanes(i, side), j])
+            y[j, Lanes(i, side)] = x[Lanes(i, side), j]
     for i in loop(whole_rows, rows):
         for j in loop(columns):
-            y[j, i] = function(x[i, j])
-    for i in loop(rows, fill) if fill else ():
-        for j in loop(columns):
-            y[j, i] = 0
+            y[j, i] = x[i, j]
 
 
 @kernel
