@@ -28,7 +28,7 @@ def product(x, w, **options):
 
 
 @PAIRS
-@pytest.mark.parametrize(("depth", "columns"), [(96, 256), (97, 250), (98, 330), (385, 144), (1000, 130)])
+@pytest.mark.parametrize(("depth", "columns"), [(96, 512), (97, 506), (98, 586), (385, 208), (1000, 130)])
 def test_paired_products_are_right_at_every_size(depth, columns):
     steps = check(lambda x: Relu(x) @ weights(depth, columns) + weights(columns), ROWS, x=f32["m", depth])
     assert "paired" in steps[-1].detail

@@ -35,6 +35,11 @@ class Target:
         return self.lanes == 16 and self.cpu.startswith("znver")
 
     @property
+    def is_double_pumped(self) -> bool:
+        """Whether a core takes its vectors in halves, and so multiplies one a cycle where others multiply two."""
+        return self.lanes == 16 and self.cpu == "znver4"
+
+    @property
     def has_bf16(self) -> bool:
         """Whether it has the dot products of bf16 pairs that our kernels use."""
         return self.has("avx512bf16")

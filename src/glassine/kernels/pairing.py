@@ -58,7 +58,8 @@ _TINY, _MOST_TINY = 2.0**-6, 0.15
 
 def pays(depth: int, columns: int) -> bool:
     """Say whether pairing is expected to make a product faster on this CPU."""
-    saved, spent = depth * columns / 48, 0.4 * depth + columns / 8 + 60  # cycles for each row
+    # Cycles for each row. A full-width core saves less: it is also short of slots to issue the additions in.
+    saved, spent = depth * columns / (48 if target().is_double_pumped else 128), 0.4 * depth + columns / 8 + 60
     return target().has_spare_adders and tiles.width(columns) > target().lanes and saved > 2 * spent
 
 
