@@ -1,4 +1,4 @@
-"""AVX-512 instructions that LLVM must leave as they are spelled, and in order.
+"""Code that LLVM must leave as it is spelled, and in order. All but `opaque` are AVX-512 instructions.
 
 A loop that needs all 32 registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
 through other registers, and spills. It also turns an integer broadcast, which AMD's cores do in the load unit, into a
@@ -45,7 +45,7 @@ def to_bf16(x: Number) -> Number:
 
 
 def opaque(x: Number) -> Number:
-    """Return an integer of which LLVM knows nothing, so that it keeps it in a register. This works on any CPU."""
+    """Return an integer of which LLVM knows nothing, so that it keeps it in a register."""
     return x.like(emitter().builder.call(x.ir.type, 'asm "", "=r,0"', [x.ir]))
 
 
