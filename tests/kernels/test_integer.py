@@ -97,6 +97,21 @@ def test_matmul_with_weights(each_target, left, right, depth, columns):
     assert "int8 GEMM over packed weights" in details(plan)
 
 
+@pytest.mark.parametrize("extreme", [-65, -64, 64, 65])
+def test_weights_at_the_edge_of_seven_bits_do_not_saturate(each_target, extreme):
+    b = draw(i8, 300, 21) >> 1
+    b[:, 0] = extreme
+    check(lambda a: ops.MatMulInteger(a, b), [{"n": n} for n in (1, 2, 13)], a=u8["n", 300])
+    for taps in (1, 2):
+        w = b.T.reshape(21, -1, taps, taps)
+        check(lambda x, w=w: ops.ConvInteger(x, w, np.uint8(255), strides=[2, 2]), x=u8[1, w.shape[1], 5, 7])
+
+
+def test_matmul_at_depths_around_a_widened_stretch(each_target):
+    runs = [{"m": m, "k": k} for m in (1, 2, 7) for k in (1, 31, 252, 256, 257, 517)]
+    check(lambda a, b: ops.MatMulInteger(a, b), runs, a=u8["m", "k"], b=i8["k", 19])
+
+
 def test_matmul_of_two_inputs_with_zero_points_by_row(each_target):
     runs = [{"m": 3, "k": 7, "n": 70}, {"m": 13, "k": 64, "n": 1}, {"m": 2, "k": 0, "n": 3}]
     check(

@@ -11,6 +11,8 @@ from glassine.jit.targets import Target
 QUAD = 4
 """How many neighbouring bytes make one lane of a dot product."""
 
+SMALL = 64
+"""The largest magnitude of a signed byte of which two products with unsigned ones always fit in 16 bits."""
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _PRESENT_ROUNDING = 4
@@ -19,6 +21,11 @@ _PRESENT_ROUNDING = 4
 def has_dot(target: Target) -> bool:
     """Say whether `dot` is a single instruction, which needs no registers to spare."""
     return target.has({16: "avx512vnni", 8: "avxvnni"}.get(target.lanes, "i8mm"))
+
+
+def rewards_small(target: Target) -> bool:
+    """Say whether products of bytes are faster if the sum of any two is known to fit in 16 bits."""
+    return target.is_x86 and target.lanes > 4 and not has_dot(target)
 
 
 def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False) -> Number:
@@ -31,11 +38,10 @@ def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False)
     if target.is_x86:
         if has_dot(target):
             return _call(f"x86.avx512.vpdpbusd.{32 * target.lanes}", i32, total, a, b)
-        if small and target.lanes > 4:
-            pairs = _call(_x86("pmaddubs.w.512", "pmadd.ub.sw"), i16, a, b)
-            return total + _pairs(pairs, number(1, i16).splat(pairs.width))
-        left, right = a.view(u16), b.view(i16)
-        return total + (_pairs(left & 0xFF, right << 8 >> 8) + _pairs(left >> 8, right >> 8))
+        if small and rewards_small(target):
+            return dot_small(total, a, b)
+        even, odd = (_pairs(widen(a, parity), widen(b, parity)) for parity in (0, 1))
+        return total + (even + odd)
     if has_dot(target):
         return _call("aarch64.neon.usdot.v4i32.v16i8", i32, total, a, b)
     if target.has("dotprod"):
@@ -46,11 +52,24 @@ def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False)
     return total + portable_dot(a, b)
 
 
+def widen(x: Number, parity: int) -> Number:
+    """Return the even (0) or the odd (1) bytes of `x`, as i16."""
+    if x.dtype is u8:
+        return (x.view(u16) >> 8 if parity else x.view(u16) & 0xFF).view(i16)
+    return (x.view(i16) if parity else x.view(i16) << 8) >> 8
+
+
 def dot_shorts(total: Number, a: Number, b: Number) -> Number:
     """Return `total` plus, in each i32 lane, the products of the two i16 there, modulo 2³². It needs x86."""
     if emitter().target.has("avx512vnni"):
         return pinned.dot_shorts(total, a, b)
-    return total + _pairs(a.view(i16), b.view(i16))
+    return pinned.settled(total + _pairs(a.view(i16), b.view(i16)))
+
+
+def dot_small(total: Number, unsigned: Number, signed: Number) -> Number:
+    """Do what `dot` does where `rewards_small`, for factors of which one has seven bits. Larger ones saturate."""
+    pairs = _call(_x86("pmaddubs.w.512", "pmadd.ub.sw"), i16, unsigned.view(u8), signed.view(i8))
+    return total + _pairs(pairs, number(1, i16).splat(pairs.width))
 
 
 def portable_dot(a: Number, b: Number) -> Number:

@@ -1,4 +1,4 @@
-"""Code that LLVM must leave as it is spelled, and in order. All but `opaque` are AVX-512 instructions.
+"""Code that LLVM must leave as it is spelled, and in order. All but `opaque` and `settled` need AVX-512.
 
 A loop that needs all 32 registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
 through other registers, and spills. It also turns an integer broadcast, which AMD's cores do in the load unit, into a
@@ -47,6 +47,12 @@ def to_bf16(x: Number) -> Number:
 def opaque(x: Number) -> Number:
     """Return an integer of which LLVM knows nothing, so that it keeps it in a register."""
     return x.like(emitter().builder.call(x.ir.type, 'asm "", "=r,0"', [x.ir]))
+
+
+def settled(x: Number) -> Number:
+    """Return an x86 register, computed by this point. LLVM cannot regroup an integer sum across it."""
+    registers = "v" if x.width == WIDTH else "x"
+    return x.like(emitter().builder.call(x.ir.type, f'asm sideeffect "", "={registers},0"', [x.ir]))
 
 
 def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:

@@ -237,6 +237,13 @@ def scratch(dtype: DType, *shape: Dim) -> Tensor:
     return Tensor.dense(start, dtype, shape)
 
 
+def local(dtype: DType, *shape: int) -> Tensor:
+    """Return uninitialised, aligned memory on the stack, for a routine, which has no scratch. Keep it under a page."""
+    prologue = emitter().prologue
+    cell = prologue.effect(POINTER, f"alloca i8, i64 {dims.prod(shape) * dtype.itemsize}, align {ALIGNMENT}")
+    return Tensor.dense(Number(prologue.convert("ptrtoint", cell, WORD), i64), dtype, shape)
+
+
 def memo() -> Tensor:
     """Return a word that is 0 in a thread's first task of a launch, and then stays as the thread leaves it.
 

@@ -134,8 +134,11 @@ class Blocking:
 
 
 @kernel
-def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None:
-    """y[..., row, :] = a[..., row, :] @ b[...], with b packed as [..., panel, depth, column]."""
+def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None, *, small: bool = False) -> None:
+    """y[..., row, :] = a[..., row, :] @ b[...], with b packed as [..., panel, depth, column].
+
+    `small` is as in `tiles.multiply`.
+    """
     *batch, rows, columns = y.shape
     panels, depth, width = b.shape[-3:]
     full = tiles.height(a.dtype)
@@ -171,7 +174,8 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None) -> None
                     _prefetch_formula(out, row, height)
                 ahead = following + tile * pace * (used * length // tiles.stride(width))
                 by_panel = Tensor(c.base, c.dtype, (used, tiles.ROWS, width), (width, span, 1), c.offset)
-                tiles.multiply(cut(row, start, length), height, weights, by_panel, add=start, ahead=ahead, pace=pace)
+                left = cut(row, start, length)
+                tiles.multiply(left, height, weights, by_panel, add=start, ahead=ahead, pace=pace, small=small)
                 with when(is_last):
                     for i in loop(height):
                         finish = stage and stage.finish(row + i, group * span)

@@ -10,7 +10,7 @@ depth. Integers are summed in i32; unsigned bytes in A go with signed ones in B.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.dtypes import DType, f32, i16, i32, u8
+from glassine.dtypes import DType, f32, i8, i16, i32, u8
 from glassine.jit import (
     In,
     Lanes,
@@ -29,30 +29,32 @@ from glassine.jit import (
     accumulator,
     cases,
     kernel,
+    lanes,
     loop,
     parallel,
     pinned,
     target,
     variable,
 )
-from glassine.jit.bytes import dot, dot_shorts, has_dot
+from glassine.jit.bytes import dot, dot_shorts, dot_small, has_dot, widen
 from glassine.jit.compiler import Code
 from glassine.jit.control import branch, when
 from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
 from glassine.jit.numbers import Index, at_least, at_most, number, select
-from glassine.jit.tensor import memory
+from glassine.jit.tensor import local, memory
 
 ROWS = 6
 """The rows of a full tile. With `width()` columns, its sums take three quarters of the vector registers."""
 
 _CHAINS = 8
+_STRETCH = 64  # how many words of each row are widened at a time
 LINE = 64
 
 
 def height(dtype: DType) -> int:
-    """Return the rows of a full tile. Without a dot instruction, the halves of bytes need registers too."""
-    return 4 if dtype is u8 and not has_dot(target()) else ROWS
+    """Return the rows of a full tile. On Arm without a dot instruction, partial products need registers too."""
+    return 4 if dtype is u8 and not (target().is_x86 or has_dot(target())) else ROWS
 
 
 def per_word(dtype: DType) -> int:
@@ -126,16 +128,19 @@ def pieces(a: Tensor | Pointers) -> tuple[Any, ...]:
     return a.address(), a.strides[0], 1, a.shape[-1]
 
 
-def multiply(a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0) -> None:
+def multiply(
+    a: Operand, rows: Index, b: Tensor, c: Tensor, *, add: Any = 0, ahead: Index = 0, pace: Index = 0,
+    small: bool = False,
+) -> None:  # fmt: skip
     """c[panel, row, :] = a[row, :] @ b[panel], for 1 to `ROWS` rows; with `add`, on top of what is in c.
 
     `a` may have a leading axis too, with other rows for each panel. Meanwhile memory from the address `ahead` is
-    prefetched, `pace` bytes for each `stride` rows of B.
+    prefetched, `pace` bytes for each `stride` rows of B. `small` promises that the bytes of B suit `dot_small`.
     """
 
     def run(form: str, dtype: DType, *source: Any) -> None:
         panels, sums = (b.address(), b.shape[0], b.strides[0]), (c.address(), *c.strides[:2])
-        invoke(_tile(form, dtype, b.shape[-1])(), rows, *source, *panels, *sums, add, ahead, pace)
+        invoke(_tile(form, dtype, b.shape[-1], small)(), rows, *source, *panels, *sums, add, ahead, pace)
 
     def described(matrix: Tensor) -> tuple[Any, ...]:
         return matrix.dtype, matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1] // per_word(matrix.dtype)
@@ -187,15 +192,35 @@ Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
 """For each row of a tile, the sum of each vector of columns of each panel."""
 
 
-def _products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any, u: int, accumulate: Callable[..., Number]) -> None:
-    loaded = {(p, j): b[p, k + u, j] for p, j in sums[0]}
-    for row, line in zip(sums, lines):
-        word = line[k + u].splat(target().lanes)
-        for column, total in row.items():
-            total.set(accumulate(total, word, loaded[column]))
+def _products(sums: Sums, words: Iterable[Number], vectors: list[Number], accumulate: Callable[..., Number]) -> None:
+    """Add one step along the depth: each row's word of A times the vectors of B."""
+    for row, word in zip(sums, words):
+        everywhere = word.splat(target().lanes)
+        for total, vector in zip(row.values(), vectors):
+            total.set(accumulate(total, everywhere, vector))
 
 
 _ACCUMULATE: dict[DType, Callable[..., Number]] = {f32: lambda total, a, b: total + a * b, u8: dot, i16: dot_shorts}
+
+
+def _small_product(total: Number, a: Number, b: Number) -> Number:
+    return pinned.settled(dot_small(total, a, b))
+
+
+def _widen_rows(line: Callable[[Index], Tensor], rows: int, start: Any, length: Any, shorts: Tensor) -> None:
+    """shorts[row, parity, :] = the even or the odd bytes in so many words of a row, as i16."""
+    for row in loop(rows):
+        words = line(row).sliced(0, start, length)
+        for j in lanes(length):
+            for parity in (0, 1):
+                shorts[row, parity, Lanes(j.start, j.width)] = widen(words[j].view(u8), parity).view(i32)
+
+
+def _widened_products(sums: Sums, shorts: Tensor, b: Tensor, k: Any) -> None:
+    """Add the products of bytes as those of i16. Only B is widened here, once for all the rows."""
+    for parity in (0, 1):
+        vectors = [widen(b[p, k, j].view(i8), parity) for p, j in sums[0]]
+        _products(sums, (shorts[i, parity, k] for i in range(len(sums))), vectors, dot_shorts)
 
 
 def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None:
@@ -215,9 +240,9 @@ def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None
 
 
 @functools.cache
-def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
+def _tile(form: str, dtype: DType, wide: int, small: bool) -> Callable[[], Code]:
     word = f32 if dtype is f32 else i32
-    accumulate = pinned.dot_bf16 if form == "halves" else _ACCUMULATE[dtype]
+    accumulate = pinned.dot_bf16 if form == "halves" else _small_product if small else _ACCUMULATE[dtype]
 
     @routine
     def tile(
@@ -226,6 +251,8 @@ def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
         add: Number, ahead: Number, pace: Number,
     ) -> None:  # fmt: skip
         lanes, prefetched = target().lanes, variable(ahead)
+        widens = accumulate is dot and target().is_x86 and not has_dot(target())
+        shorts = local(i32, ROWS, 2, _STRETCH) if widens else None
 
         def prefetch(steps: int = 1) -> None:
             """Fetch the share of so many steps. A second line each costs 1%, so only a pace that needs it pays."""
@@ -236,21 +263,41 @@ def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
                 memory(prefetched).prefetch(level=2)
                 prefetched.set(prefetched + pace)
 
-        def along(sums: Sums, lines: list[Tensor], weights: Tensor) -> None:
+        def steps(length: Number) -> Iterator[Any]:
+            """Loop over so many rows of B, unrolled from one prefetch to the next."""
+            unroll = stride(wide)
+            unrolled = length - length % unroll if unroll > 1 else length
+            for k in loop(0, unrolled, unroll):
+                prefetch()
+                yield from (k + u for u in range(unroll))
+            yield from loop(unrolled, length) if unroll > 1 else ()
+
+        def line(panel: Number, tap: Index, row: Index) -> Tensor:
+            """Return the words of one piece of a row of A."""
+            if form == "pointers":
+                start = memory(a)[tap * a_stride + row]
+            else:
+                start = memory(a, dtype).address(panel * a_panel + row * a_stride)
+            start = pinned.opaque(start)  # or each step adds up the row's address again
+            return Tensor(start, word, (depth,), (step_or_taps if form == "strided" else 1,))
+
+        def along(sums: Sums, line: Callable[[Index], Tensor], weights: Tensor) -> None:
             """Add up the whole depth."""
+            if shorts is not None and len(sums) > 1:  # one row shares nothing that would pay for the copy
+                for start in loop(0, depth, _STRETCH):
+                    length = number(at_most(depth - start, _STRETCH))
+                    _widen_rows(line, len(sums), start, length, shorts)
+                    for k in steps(length):
+                        _widened_products(sums, shorts, weights.sliced(1, start, length), k)
+                return
+            lines = [line(i) for i in range(len(sums))]
             if form == "pairs":
                 for k in loop(0, depth, 3):
                     prefetch(3)
                     _paired_products(sums, lines, weights, k)
-                return
-            unroll = stride(wide)
-            unrolled = depth - depth % unroll if unroll > 1 else depth
-            for k in loop(0, unrolled, unroll):
-                prefetch()
-                for u in range(unroll):
-                    _products(sums, lines, weights, k, u, accumulate)
-            for k in loop(unrolled, depth) if unroll > 1 else ():
-                _products(sums, lines, weights, k, 0, accumulate)
+            else:
+                for k in steps(depth):
+                    _products(sums, (words[k] for words in lines), [weights[p, k, j] for p, j in sums[0]], accumulate)
 
         def across(panel: Number, count: int, height: int) -> None:
             """Multiply `height` rows by `count` panels at once."""
@@ -262,14 +309,9 @@ def _tile(form: str, dtype: DType, wide: int) -> Callable[[], Code]:
                 for total, index in places:
                     total.set(out[index])
             for tap in loop(step_or_taps if form == "pointers" else 1):
-                if form == "pointers":
-                    starts = [memory(a)[tap * a_stride + i] for i in range(height)]
-                else:
-                    starts = [memory(a, dtype).address(panel * a_panel + i * a_stride) for i in range(height)]
-                starts = [pinned.opaque(start) for start in starts]  # or each step adds up the rows' addresses again
-                lines = [Tensor(start, word, (depth,), (step_or_taps if form == "strided" else 1,)) for start in starts]
                 first = panel * b_stride + tap * depth * wide
-                along(sums, lines, Tensor(b, word, (count, depth, wide), (b_stride, wide, 1), first))
+                weights = Tensor(b, word, (count, depth, wide), (b_stride, wide, 1), first)
+                along(sums, functools.partial(line, panel, tap), weights)
             for total, index in places:
                 out[index] = total
 

@@ -18,7 +18,7 @@ from glassine.dtypes import TensorType, f32, i8, i32, u8
 from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
 from glassine.jit import Tensor, target
-from glassine.jit.bytes import QUAD, has_dot
+from glassine.jit.bytes import QUAD, SMALL, has_dot, rewards_small
 from glassine.kernels import integer, tiles
 from glassine.kernels.depthwise import depthwise
 from glassine.kernels.elementwise import copy, memory_order
@@ -182,11 +182,18 @@ def _pack_at_run_time(b: Tensor, builder: Builder) -> Tensor:
     return Tensor.dense(packed.base, i32, (*packed.shape[:-3], taps * quads, wide))
 
 
-def _multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detail: str) -> None:
+def _is_small(w: Value, builder: Builder) -> bool:
+    """Say whether the weights have seven bits, as a quantiser's `reduce_range` leaves them, and the target gains."""
+    if w.constant is None or not rewards_small(target()):
+        return False
+    return builder.once(w, "small", lambda w: bool(w.min(initial=0) >= -SMALL and w.max(initial=0) <= SMALL))
+
+
+def _multiply(a: Tensor, packed: Tensor, y: Destination, builder: Builder, detail: str, *, small: bool = False) -> None:
     depth = a.shape[-1]
     a, packed, y = merge_rows(a, packed, y)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(gemm.launch(Matrix(a), packed, y), detail, 2 * y.y.size * depth)
+    builder.launch(gemm.launch(Matrix(a), packed, y, small=small), detail, 2 * y.y.size * depth)
 
 
 @lowering(ByteMatMul, fuses=True)
@@ -196,7 +203,7 @@ def _matmul(node: Node, builder: Builder) -> None:
     a = _in_quads(builder.broadcast(left, (*y.shape[:-1], left.shape[-1])), left.shape[-1], builder)
     if right.constant is not None:
         packed = builder.prepared(right, "bytes", lambda b: integer.pack(b[..., np.newaxis, :, :]))
-        _multiply(a, packed, y, builder, "int8 GEMM over packed weights")
+        _multiply(a, packed, y, builder, "int8 GEMM over packed weights", small=_is_small(right, builder))
     else:
         packed = _pack_at_run_time(with_axis(builder.read(right), -3), builder)
         _multiply(a, packed, y, builder, "int8 GEMM, packing B")
@@ -208,13 +215,16 @@ def _convolution(node: Node, builder: Builder) -> None:
     y = problem.destination()
     if problem.weights.dtype is f32:
         _depthwise(problem, fill, y)
-    elif problem.is_pointwise:
+        return
+    small = _is_small(problem.weights, builder)
+    over_shorts = 2 if has_dot(target()) else 1.4 if small else 1  # how much faster bytes multiply than i16
+    if problem.is_pointwise:
         x = problem.cropped(_in_quads(problem.pixels(), problem.channels, builder))
-        _multiply(x, _filters(problem, 1), y, builder, "int8 pointwise convolution as GEMM")
-    elif target().is_x86 and (axes := winograd.tiling(problem, 2 if has_dot(target()) else 1)):
+        _multiply(x, _filters(problem, 1), y, builder, "int8 pointwise convolution as GEMM", small=small)
+    elif target().is_x86 and (axes := winograd.tiling(problem, over_shorts)):
         winograd.launch(problem, axes, _repeated(fill, problem.channels, builder), y, "int8 ")
     else:
-        _implicit_gemm(problem, fill, y)
+        _implicit_gemm(problem, fill, y, small=small)
 
 
 def _depthwise(problem: Convolution, fill: Value, y: Destination) -> None:
@@ -226,7 +236,7 @@ def _depthwise(problem: Convolution, fill: Value, y: Destination) -> None:
     problem.builder.launch(launch, "int8 depthwise convolution", problem.flops(y))
 
 
-def _implicit_gemm(problem: Convolution, fill: Value, y: Destination) -> None:
+def _implicit_gemm(problem: Convolution, fill: Value, y: Destination, *, small: bool) -> None:
     window: Any = problem.window
     builder, kernel, begins, padded = problem.builder, window.kernel, window.begins, problem.padded
     if problem.groups == 1 and problem.channels < _FEW_CHANNELS and window.dilations[-1] == 1 and kernel[-1] > 1:
@@ -241,7 +251,8 @@ def _implicit_gemm(problem: Convolution, fill: Value, y: Destination) -> None:
     for _ in y.shape[1:-2]:
         packed = with_axis(packed, 1)
     packed = packed.expanded((*y.shape[:-2], *packed.shape[-3:]))
-    builder.launch(gemm.launch(patches, packed, y), "int8 convolution as implicit GEMM", problem.flops(y))
+    launch = gemm.launch(patches, packed, y, small=small)
+    builder.launch(launch, "int8 convolution as implicit GEMM", problem.flops(y))
 
 
 def _filters(problem: Convolution, runs: int) -> Tensor:
