@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -251,6 +252,15 @@ def memo() -> Tensor:
     """
     assert emitter().scratch == 0
     return scratch(i64, 1)
+
+
+@contextmanager
+def when_new(note: Tensor, indices: Sequence[Index], extents: Sequence[Dim]) -> Iterator[None]:
+    """Run the body unless the thread's last task had the same indices, which the `memo` called `note` remembers."""
+    identity = 1 + sum(index * stride for index, stride in zip(indices, dense_strides(extents)))
+    with when(note[0] != identity):
+        note[0] = identity
+        yield
 
 
 def coalesce(tensors: Sequence[Tensor], keep: int = 0) -> list[Tensor]:

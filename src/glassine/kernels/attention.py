@@ -35,7 +35,7 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.math import exp_of_negative
-from glassine.jit.tensor import dense_strides, memo
+from glassine.jit.tensor import memo, when_new
 from glassine.kernels import tiles
 from glassine.kernels.heads import HalvedHead, Head
 
@@ -66,9 +66,8 @@ def attention(
     cost = dims.minimum(queries, _QUERIES) * keys * (depth + features + 12) // (2 * size)
 
     for *outer, block, _ in parallel(*batch, blocks, 1, cost=cost):
-        at, identity = tuple(outer), 1 + sum(i * step for i, step in zip(outer, dense_strides(batch)))
-        with when(packed[0] != identity):
-            packed[0] = identity
+        at = tuple(outer)
+        with when_new(packed, at, batch):
             head.pack(k[at], v[at])
         first, used = tiles.split(dims.ceildiv(queries, height), blocks, block)
 

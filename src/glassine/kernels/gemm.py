@@ -15,7 +15,7 @@ from glassine.dims import Dim, Shape
 from glassine.dtypes import DType, f32, i32
 from glassine.jit import In, Lanes, Number, Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
 from glassine.jit.numbers import Index
-from glassine.jit.tensor import dense_strides, memo
+from glassine.jit.tensor import memo, when_new
 from glassine.kernels import tiles
 from glassine.kernels.formula import Destination
 
@@ -153,9 +153,7 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None, *, smal
         first, count = tiles.split(rows, blocks, block)
         cut, out = read(tuple(outer), first, count), y[tuple(outer)].viewed(lambda t: t.sliced(0, first, count))  # noqa: B023
         if stage:
-            identity = 1 + sum(i * step for i, step in zip((*outer, block), dense_strides((*batch, blocks))))
-            with when(staged[0] != identity):
-                staged[0] = identity
+            with when_new(staged, (*outer, block), (*batch, blocks)):
                 stage.fill(cut, count)
             cut = stage.cut
         used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)

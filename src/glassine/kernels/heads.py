@@ -66,10 +66,7 @@ class Head:
         for k in loop(0, b.shape[0], unroll):
             for u in range(unroll):
                 columns = [b[k + u, Lanes(j * size, size)] for j in range(len(sums[0]))]
-                for i, row in enumerate(sums):
-                    word = a[i, k + u].splat(size)
-                    for total, column in zip(row, columns):
-                        total.set(self._accumulate(total, word, column))
+                tiles.add_products(sums, (a[i, k + u] for i in range(len(sums))), columns, self._accumulate)
 
     def _words(self, keys: Any) -> Any:
         step = self.per_word * _UNROLL

@@ -192,11 +192,16 @@ Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
 """For each row of a tile, the sum of each vector of columns of each panel."""
 
 
-def _products(sums: Sums, words: Iterable[Number], vectors: list[Number], accumulate: Callable[..., Number]) -> None:
+def add_products(
+    sums: Iterable[Iterable[Variable]],
+    words: Iterable[Number],
+    vectors: list[Number],
+    accumulate: Callable[..., Number],
+) -> None:
     """Add one step along the depth: each row's word of A times the vectors of B."""
     for row, word in zip(sums, words):
         everywhere = word.splat(target().lanes)
-        for total, vector in zip(row.values(), vectors):
+        for total, vector in zip(row, vectors):
             total.set(accumulate(total, everywhere, vector))
 
 
@@ -220,7 +225,7 @@ def _widened_products(sums: Sums, shorts: Tensor, b: Tensor, k: Any) -> None:
     """Add the products of bytes as those of i16. Only B is widened here, once for all the rows."""
     for parity in (0, 1):
         vectors = [widen(b[p, k, j].view(i8), parity) for p, j in sums[0]]
-        _products(sums, (shorts[i, parity, k] for i in range(len(sums))), vectors, dot_shorts)
+        add_products(map(dict.values, sums), (shorts[i, parity, k] for i in range(len(sums))), vectors, dot_shorts)
 
 
 def _paired_products(sums: Sums, lines: list[Tensor], b: Tensor, k: Any) -> None:
@@ -297,7 +302,8 @@ def _tile(form: str, dtype: DType, wide: int, small: bool) -> Callable[[], Code]
                     _paired_products(sums, lines, weights, k)
             else:
                 for k in steps(depth):
-                    _products(sums, (words[k] for words in lines), [weights[p, k, j] for p, j in sums[0]], accumulate)
+                    vectors = [weights[p, k, j] for p, j in sums[0]]
+                    add_products(map(dict.values, sums), (words[k] for words in lines), vectors, accumulate)
 
         def across(panel: Number, count: int, height: int) -> None:
             """Multiply `height` rows by `count` panels at once."""

@@ -32,7 +32,7 @@ from glassine.jit import (  # fmt: skip
     when,
 )
 from glassine.jit.control import unravel
-from glassine.jit.tensor import memo, memory
+from glassine.jit.tensor import memo, memory, when_new
 from glassine.kernels import tiles, toom_cook
 from glassine.kernels.formula import Destination
 from glassine.kernels.toom_cook import Axis
@@ -144,8 +144,7 @@ def winograd(x: In, margin: In, u: In, y: Destination, axes: tuple[Axis, ...]) -
 
     for block, panel in parallel(blocks, panels, cost=cost):
         first, rows = tiles.split(count, blocks, block)
-        with when(transformed[0] != block + 1):
-            transformed[0] = block + 1
+        with when_new(transformed, [block], [blocks]):
             for row in loop(rows):
                 own: Any = v.transposed(1, 0, 2)[row].reshaped(*points, depth * each)
                 _transform_tile(x, margin, first + row, own, axes, before)

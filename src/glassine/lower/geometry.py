@@ -68,7 +68,11 @@ class Convolution:
         x = self.builder.peek(self.image)
         contiguous = x.strides[1] == 1 or x.shape[1] == 1
         x = self.builder.read(self.image) if contiguous else self.builder.ordered(self.image, self.order)
-        x = x.transposed(*self.order)
+        return self.by_pixel(x)
+
+    def by_pixel(self, image: Tensor) -> Tensor:
+        """View the image as `[image, *space, channel]`, however it lies in memory."""
+        x = image.transposed(*self.order)
         return replace(x, shape=(*x.shape[:-1], self.groups * self.channels))
 
     def cropped(self, pixels: Tensor) -> Tensor:

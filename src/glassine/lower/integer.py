@@ -222,7 +222,7 @@ def _convolution(node: Node, builder: Builder) -> None:
         x = problem.cropped(_in_quads(problem.pixels(), problem.channels, builder))
         _multiply(x, _filters(problem, 1), y, builder, "int8 pointwise convolution as GEMM", small=small)
     elif target().is_x86 and (axes := winograd.tiling(problem, over_shorts)):
-        winograd.launch(problem, axes, _repeated(fill, problem.channels, builder), y, "int8 ")
+        winograd.launch(problem, axes, _repeated(fill, problem.channels, builder), y)
     else:
         _implicit_gemm(problem, fill, y, small=small)
 
@@ -276,9 +276,8 @@ def _repeated(fill: Value, count: Any, builder: Builder) -> Tensor:
 
 def _padded(problem: Convolution, fill: Value) -> tuple[Tensor, dims.Shape]:
     """Return a dense copy of the image with real margins, and where the window begins in that."""
-    builder, window, channels = problem.builder, problem.window, problem.groups * problem.channels
-    x = builder.read(problem.image).transposed(*problem.order)
-    x = replace(x, shape=(*x.shape[:-1], channels))
+    builder, window = problem.builder, problem.window
+    x = problem.by_pixel(builder.read(problem.image))
     before, after = ([dims.maximum(margin, 0) for margin in side] for side in (window.begins, window.ends))
     whole = inner = _with_slack(builder, x.shape[0], *map(sum, zip(before, x.shape[1:], after)), x.shape[-1])
     for axis, start in enumerate(before, 1):

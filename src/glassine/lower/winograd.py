@@ -54,9 +54,10 @@ def tiling(problem: Convolution, rival: float) -> tuple[Axis, ...] | None:
     return next((axes for axes in faster if not exact or toom_cook.is_exact(w, axes)), None)
 
 
-def launch(problem: Convolution, axes: tuple[Axis, ...], margin: Tensor, y: Destination, kind: str = "") -> None:
+def launch(problem: Convolution, axes: tuple[Axis, ...], margin: Tensor, y: Destination) -> None:
     """Convolve an image that is padded with the pixel `margin`."""
     builder, key = problem.builder, ("winograd", *(axis.points for axis in axes))
     x, u = problem.pixels(), builder.prepared(problem.weights, key, lambda w: transform_weights(w, axes))
+    kind = "int8 " if axes[0].exact else ""
     detail = f"{kind}Winograd convolution, {'x'.join(str(axis.outputs) for axis in axes)} outputs a tile"
     builder.launch(winograd.launch(x, margin, u, y, axes), detail, problem.flops(y))
