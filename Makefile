@@ -2,14 +2,15 @@
 #   make run                   embed a few sentences with MiniLM
 #   make run MODEL=file.onnx   run a model of your own on seeded inputs
 #   make test                  lint, types, layers and tests
+#   make fuzz                  look for wrong results in random models, at length
 #   make bench                 race ONNX Runtime and OpenVINO
-# ARGS="..." is passed on to the example, `glassine run`, pytest or the benchmark.
+# ARGS="..." is passed on to the example, `glassine run`, pytest, the generator or the benchmark.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint fuzz bench clean
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
@@ -28,6 +29,9 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/installed-test
+	PYTHONPATH=tests $(BIN)/python -m generator $(ARGS)
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
