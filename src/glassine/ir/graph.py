@@ -112,6 +112,13 @@ class Value:
         return self.type.constant if isinstance(self.type, TensorType) else None
 
     @property
+    def array(self) -> np.ndarray:
+        """The tensor of a value that is known to be a constant."""
+        array = self.constant
+        assert array is not None, f"{self} is not a constant"
+        return array
+
+    @property
     def consumers(self) -> list[Node]:
         """The nodes that read this value, each once."""
         return list(dict.fromkeys(node for node, _ in self.uses))
@@ -177,6 +184,16 @@ class Node:
         for index, value in enumerate(self.inputs):
             if value is not None:
                 value.uses[self, index] = None
+
+    def input(self, index: int) -> Value:
+        """Return input `index`, which must be connected."""
+        value = self.optional_input(index)
+        assert value is not None, f"input {index} of {self} is not connected"
+        return value
+
+    def optional_input(self, index: int) -> Value | None:
+        """Return input `index`, or `None` if it is left out or past the last."""
+        return self.inputs[index] if index < len(self.inputs) else None
 
     @property
     def output(self) -> Value:
