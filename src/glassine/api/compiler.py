@@ -20,6 +20,7 @@ def compile(
     threads: int | None = None,
     precision: str = "f32",
     keep_f32: str | Iterable[str] | None = None,
+    strict: bool = False,
     backend: str = "auto",
     executor: str = "auto",
     passes: Any = (),
@@ -33,6 +34,7 @@ def compile(
         threads: The most threads that a run uses. By default, the cores that this process may really use.
         precision: "f32", or "bf16" or "int8" for faster, coarser arithmetic.
         keep_f32: The names of nodes that stay in f32 whatever `precision` is, or globs of them.
+        strict: Use plain arithmetic only, so that every node rounds as the model spells it. Sums may be reordered.
         backend: "auto", "jit" for our kernels alone, "onednn" wherever it can, or "reference" for NumPy alone.
         executor: "auto", "serial", or "dag" to run independent steps at once.
         passes: Rules and node passes of your own, tried before the built-in ones.
@@ -44,6 +46,7 @@ def compile(
         threads=default_threads() if threads is None else threads,
         precision=precision,
         keep_f32=_listed(keep_f32),
+        strict=strict,
         backend=backend,
         executor=executor,
         passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,

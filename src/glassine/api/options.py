@@ -23,6 +23,7 @@ class Options:
     threads: int
     precision: str
     keep_f32: tuple[str, ...] = ()
+    strict: bool = False
     backend: str
     executor: str
     passes: Any
@@ -38,6 +39,8 @@ class Options:
             given = getattr(self, name)
             if given is not None and (not isinstance(given, Integral) or isinstance(given, bool) or int(given) < 1):
                 raise OptionError(f"{name} must be a whole number, 1 or more, not {given!r}")
+        if not isinstance(self.strict, bool):
+            raise OptionError(f"strict must be True or False, not {self.strict!r}")
         if strangers := [name for name in self.keep_f32 if not isinstance(name, str)]:
             raise OptionError(f"keep_f32 takes the names of nodes, or globs of them, not {strangers[0]!r}")
         if not isinstance(self.shapes, Mapping | None):

@@ -56,7 +56,7 @@ class Recipe:
         from glassine.lower.prepare import prepare
 
         options, kept = self.options, frozenset(select_nodes(self.options.keep_f32, graph))
-        return prepare(graph, options.backend, options.passes, general, options.precision, kept)
+        return prepare(graph, options.backend, options.passes, general, options.precision, kept, options.strict)
 
     def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
         """Return the plan that bets on the common case, or the `general` one that makes no bets."""
@@ -92,6 +92,7 @@ class Recipe:
             backend=options.backend,
             precision=options.precision,
             keep_f32=options.keep_f32,
+            strict=options.strict,
             passes=options.passes,
             general=general,
             threads=options.threads,

@@ -15,7 +15,7 @@ import numpy as np
 from typer import Option
 
 from glassine.cli.loading import compile_model, load_graph, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.peers import Peer, parse_peers, time_runs
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.errors import OptionError, RunError
@@ -54,6 +54,7 @@ def command(
     threads: Threads = None,
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
+    strict: Strict = False,
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -68,7 +69,9 @@ def command(
     feed, standard = make_feed(graph, inputs, shapes, seed), Standard.of(graph, precision)
     del graph
     began = time.perf_counter()
-    model = compile_model(source, threads=threads, precision=precision, keep_f32=keep_f32, backend=backend)
+    model = compile_model(
+        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
+    )
     entrants = {"glassine": _Entrant(partial(time_runs, model.run, feed), time.perf_counter() - began)}
 
     with ExitStack() as processes, progress("warming up") as report:

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from glassine.cli.files import check_writable, save_arrays
 from glassine.cli.loading import compile_model, load_graph, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.rules import Passes, load_passes
 from glassine.cli.terminal import print_json, print_table, progress
 from glassine.errors import OptionError
@@ -36,6 +36,7 @@ def command(
     threads: Threads = None,
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
+    strict: Strict = False,
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -49,7 +50,7 @@ def command(
     rules = load_passes(passes)
     feed = make_feed(load_graph(source), inputs, shapes, seed)
     model = compile_model(
-        source, threads=threads, precision=precision, keep_f32=keep_f32, backend=backend, passes=rules
+        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend, passes=rules
     )
     with progress("checking"):
         result = check(model, feed, against=against, tolerance=tolerance)

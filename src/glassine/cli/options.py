@@ -24,5 +24,6 @@ KeepF32 = Annotated[
     list[str] | None,
     Option("--keep-f32", metavar="NODE", help="A node's name, or a glob, that stays in f32. Repeatable."),
 ]
+Strict = Annotated[bool, Option("--strict", help="Plain arithmetic only: every node rounds as the model spells it.")]
 Backend = Annotated[str, Option("--backend", metavar="auto|jit|onednn|reference", help="Whose kernels to use.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of tables.")]

@@ -12,7 +12,7 @@ from typer import Option
 
 from glassine.cli.files import check_writable, replacing
 from glassine.cli.loading import compile_model, load_graph, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.terminal import format_seconds, print_json, progress
 from glassine.errors import OptionError
 from glassine.insight.profiler import GROUPINGS, Cost, Profile, profile
@@ -35,6 +35,7 @@ def command(
     threads: Threads = None,
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
+    strict: Strict = False,
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -45,7 +46,13 @@ def command(
         check_writable(trace, source, *(text.rpartition("=")[2] for text in inputs or ()))
     feed = make_feed(load_graph(source), inputs, shapes, seed)
     model = compile_model(
-        source, threads=threads, precision=precision, keep_f32=keep_f32, backend=backend, executor=executor
+        source,
+        threads=threads,
+        precision=precision,
+        keep_f32=keep_f32,
+        strict=strict,
+        backend=backend,
+        executor=executor,
     )
     with progress("profiling"):
         result = profile(model, feed, runs=runs)

@@ -12,7 +12,7 @@ from typer import Option
 
 from glassine.cli.files import check_writable, save_arrays
 from glassine.cli.loading import compile_model, load_graph, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Threads
+from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.dtypes import DType
 
@@ -32,6 +32,7 @@ def command(
     threads: Threads = None,
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
+    strict: Strict = False,
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -40,7 +41,9 @@ def command(
         check_writable(output, source, *(inputs or ()), *(text.partition("=")[2] for text in inputs or ()))
     feed = make_feed(load_graph(source), inputs, shapes, seed)
     began = time.perf_counter()
-    model = compile_model(source, threads=threads, precision=precision, keep_f32=keep_f32, backend=backend)
+    model = compile_model(
+        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
+    )
     seconds = {"compile": time.perf_counter() - began}
     with progress("running"):
         began = time.perf_counter()

@@ -50,6 +50,7 @@ def lower(
     backend: str = "auto",
     precision: str = "f32",
     keep_f32: Iterable[str] = (),
+    strict: bool = False,
     passes: Iterable[Any] = (),
     general: bool = False,
     threads: int = 1,
@@ -66,7 +67,7 @@ def lower(
     report("simplifying", 0, 1)
     declared = [x.type for x in graph.inputs if general or x.producer.attributes["default"] is None]
     kept = frozenset(select_nodes(keep_f32, graph))
-    graph = prepare(graph, backend, passes, general, precision, kept)
+    graph = prepare(graph, backend, passes, general, precision, kept, strict)
 
     # LLVM releases the GIL, so it compiles on other threads while this one traces kernels and packs weights.
     with ThreadPoolExecutor(min(threads, MOST_THREADS - 1)) as compilers:

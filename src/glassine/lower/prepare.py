@@ -53,6 +53,7 @@ def prepare(
     general: bool,
     precision: str = "f32",
     keep_f32: Collection[str] = (),
+    strict: bool = False,
 ) -> Graph:
     """Return a rewritten copy of `source`."""
     own = RuleSet(user_passes)
@@ -84,7 +85,7 @@ def prepare(
             infer_and_guard(graph)
             return graph
         unify(graph)
-        graph.info["reports"] = [optimize_in_place(graph, own, defaults=SIMPLIFY + FUSE)]
+        graph.info["reports"] = [optimize_in_place(graph, own, defaults=SIMPLIFY if strict else SIMPLIFY + FUSE)]
         refuse_unsupported(graph)
         if precision == "int8":
             graph.info["reports"].append(optimize_in_place(graph, defaults=quantizer(keep_f32)))
