@@ -7,8 +7,17 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["GLASSINE_CACHE"] = "off"  # the tests of the cache give it a folder of their own
 
+from poison import poisoned
+
 from glassine.cli import main
 from glassine.jit.targets import SETTING, runnable
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_arenas():
+    """Let no test pass on what an earlier run, or the allocator, left in memory."""
+    with poisoned():
+        yield
 
 
 @pytest.fixture(params=runnable())

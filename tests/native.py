@@ -1,6 +1,7 @@
 """Compare a function of operators, compiled, with the NumPy reference."""
 
 import numpy as np
+from plan_check import PlanCheck
 
 import glassine
 from glassine import dims
@@ -30,13 +31,14 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 def check(function, runs=({},), **inputs):
-    """Assert that the plan is all native and right at each set of sizes, and return its steps."""
+    """Assert that the plan is all native, and sound and right at each set of sizes, and return its steps."""
     graph = trace(function, **inputs)
     model = glassine.compile(graph, backend="jit", threads=2)
     assert [step.detail for step in model.plan.walk() if step.kind == "numpy"] == []
     for sizes in runs:
         feed = feed_for(graph, sizes)
-        found = model.run(feed)
+        found, checked = model.run(feed), model.run(feed, observers=[PlanCheck()])
         for name, expected in interpret(graph, feed).items():
             assert_close(found[name], expected)
+            assert_close(checked[name], expected)
     return model.plan.steps
