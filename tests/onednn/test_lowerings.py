@@ -78,7 +78,7 @@ def test_windows_that_read_only_padding_are_left_to_our_kernels():
 EPILOGUES = {
     " with add, relu": lambda y, other: ops.Relu(ops.Add(y, other)),
     " with mul, logistic, linear": lambda y, other: ops.Mul(ops.Sigmoid(ops.Mul(other, y)), np.float32(-2)),
-    " with gelu_erf, tanh": lambda y, other: ops.Tanh(ops.Gelu(y)),
+    " with tanh, then a map": lambda y, other: ops.Gelu(ops.Tanh(y)),
     " with gelu_tanh, relu": lambda y, other: ops.LeakyRelu(ops.Gelu(y, approximate="tanh"), alpha=0.3),
     " with relu, then a map": lambda y, other: ops.Sub(other, ops.Relu(y)),
     ", then a map": lambda y, other: ops.Sub(ops.Tanh(y), y),
@@ -175,6 +175,19 @@ def test_auto_keeps_a_nan_through_relu():
     graph = trace(lambda x, w: ops.Relu(ops.ConvTranspose(x, w)), x=f32[1, 1, 3], w=f32[1, 1, 1])
     feed = {"x": np.float32([[[np.nan, -1, 2]]]), "w": np.float32([[[1]]])}
     np.testing.assert_equal(*glassine.compile(graph).run(feed).values(), [[[np.nan, 0, 2]]])
+
+
+@pytest.mark.parametrize("product", [False, True], ids=["alone", "as a post-op"])
+@pytest.mark.parametrize(
+    "function",
+    [ops.Relu, ops.Sigmoid, ops.Tanh, ops.Gelu, ops.Softmax, lambda x: ops.LeakyRelu(x, alpha=0.0)],
+    ids=["Relu", "Sigmoid", "Tanh", "Gelu", "Softmax", "LeakyRelu"],
+)
+def test_nan_and_infinity_are_kept(function, product):
+    graph = trace(lambda x: function(x @ np.float32([[1, 2]]) if product else x), x=f32[4, 1 if product else 2])
+    x = np.float32([[np.nan, 1], [np.inf, 1], [-1, 2], [0, -3]])[:, : 1 if product else 2]
+    found = glassine.compile(graph, backend="onednn").run({"x": x})["y"]
+    np.testing.assert_allclose(found, interpret(graph, {"x": x})["y"], atol=1e-6)
 
 
 def test_plain_loops_are_reported_once(monkeypatch, caplog):

@@ -181,6 +181,8 @@ class Node:
         """What the type rule needs of the symbolic sizes."""
         self.symbols: tuple[Symbol, ...] = ()
         """The data-dependent sizes that become known when this node runs."""
+        for region in self.regions if attributes else ():
+            region.owner = self
         for index, value in enumerate(self.inputs):
             if value is not None:
                 value.uses[self, index] = None
@@ -289,6 +291,8 @@ class Graph:
         self.outputs: dict[str, Value] = {}
         self.captures = 0
         """In a region: how many of the last inputs stand for the last inputs of the owning node."""
+        self.owner: Node | None = None
+        """In a region: the node that was last built around it."""
         self.facts = Facts()
         self.guards: list[Guard] = []
         """Conditions that outlive the nodes that needed them, so that a rewrite never hides an error."""

@@ -260,6 +260,11 @@ def select(condition: Number | bool, then: Any, otherwise: Any) -> Any:
     return Number(emitter().builder.pure(llvm_type(a.dtype, width), text), a.dtype, width)
 
 
+def rounded(x: Number) -> Number:
+    """Return `x` as a finished result: no later addition fuses with a multiplication that made it."""
+    return x.intrinsic("arithmetic.fence") if x.dtype.is_float and not isinstance(x.ir, ir.Constant) else x
+
+
 def at_least(x: Any, floor: Any) -> Any:
     """Raise `x` to `floor`, in one instruction. A NaN in `x` stays; one in `floor` is passed over."""
     if not isinstance(x, Number) and not isinstance(floor, Number):

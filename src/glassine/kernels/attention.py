@@ -24,6 +24,7 @@ from glassine.jit import (
     accumulator,
     at_least,
     at_most,
+    clamp,
     kernel,
     lanes,
     loop,
@@ -48,11 +49,12 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @kernel
 def attention(
-    q: In, k: In, v: In, mask: In | None, y: Out, *, scale: float, zero_dead_rows: bool, halved: bool = False
-) -> None:
-    """y = softmax(scale · q kᵀ + mask) v over the last two axes. A row with no finite score is NaN, or else zero.
+    q: In, k: In, v: In, bias: In | None, keep: In | None, y: Out, *, scale: float, zero_dead_rows: bool,
+    halved: bool = False,
+) -> None:  # fmt: skip
+    """y = softmax(scale · q kᵀ + bias) v over the last two axes. A row with no finite score is NaN, or else zero.
 
-    If `halved`, the factors of both products are rounded to bf16.
+    Where `keep` is false, a score is the bias alone. If `halved`, the factors of both products are rounded to bf16.
     """
     *batch, queries, depth = q.shape
     keys, features, size = *v.shape[-2:], target().lanes
@@ -81,9 +83,10 @@ def attention(
                     peaks[tile, i], totals[tile, i, _vector(0)] = _LOWEST, 0.0
                     following = (*at[:-1], at[-1] + 1) if at else at
                     _prefetch(q[at][start + i + height], y[at][start + i], *(x[following][start + i] for x in (k, v)))
-                biases = [mask[at][row].sliced(0, key, count) for row in rows] if mask else []
-                greatest = _score(head, staged[tile], key, count, biases, scores)
+                biases, kept = ([x[at][row].sliced(0, key, count) for row in rows] if x else [] for x in (bias, keep))
+                greatest = _score(head, staged[tile], key, count, biases, kept, scores)
                 fades = _soften(head, scores.sliced(1, 0, count), greatest, peaks[tile], totals[tile], key > 0)
+                _forget_overflow(sums[tile], fades, key > 0)
                 _weigh(head, scores.sliced(1, 0, count), key, fades, sums[tile])
 
                 for i in loop(select(key + count == keys, at_most(queries - start, height), 0)):
@@ -106,8 +109,9 @@ def _prefetch(*rows: Tensor) -> None:
 
 
 def _score(
-    head: Head, queries: Tensor, key: Any, count: Number, biases: Sequence[Tensor], scores: Tensor
-) -> list[Number]:
+    head: Head, queries: Tensor, key: Any, count: Number, biases: Sequence[Tensor], kept: Sequence[Tensor],
+    scores: Tensor,
+) -> list[Number]:  # fmt: skip
     """Fill in `scores[query, :count]`, and -∞ up to a whole vector. Return each row's greatest."""
     height, size, width = queries.shape[0], target().lanes, tiles.width()
     greatest = scratch(f32, height, size)  # the sums leave no registers for it
@@ -121,7 +125,8 @@ def _score(
             peak = greatest[i, _vector(0)]
             for j, total in enumerate(row):
                 place = Lanes(start + j * size, size, left)
-                score = total + biases[i][place] if biases else total
+                score = select(kept[i][place], total, 0.0) if kept else total
+                score = score + biases[i][place] if biases else score
                 score = score if left is None else select(place.mask, score, -math.inf)
                 scores[i, _vector(place.start)], peak = score, at_least(peak, score)
             greatest[i, _vector(0)] = peak
@@ -157,6 +162,14 @@ def _soften(
     for i, total in enumerate(added):
         totals[i, everything] = total
     return fades
+
+
+def _forget_overflow(sums: Tensor, fades: Tensor, continues: Any) -> None:
+    """Make sums that fade to nothing finite. Until a key that is not masked came, masked values weighed in them."""
+    for i in loop(select(continues, sums.shape[0], 0)):
+        with when(fades[i] == 0.0):
+            for j in lanes(sums.shape[1]):
+                sums[i, j] = clamp(sums[i, j], _LOWEST, -_LOWEST)
 
 
 def _weigh(head: Head, weights: Tensor, key: Any, fades: Tensor, sums: Tensor) -> None:

@@ -7,12 +7,13 @@ formula on its way to memory, so bias, activation and residual cost no pass of t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glassine.dims import Shape
 from glassine.dtypes import DType
 from glassine.jit import Number, Tensor, number
+from glassine.jit.numbers import rounded
 from glassine.jit.tensor import coalesce
 from glassine.kernels.functions import CYCLES, FUNCTIONS
 
@@ -44,6 +45,8 @@ class Call:
     function: str
     arguments: tuple[int | None, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
+    contracts: bool = False
+    """It is a product of floats that a sum or a difference may take in unrounded. Every other term is rounded."""
 
 
 Term = Stored | Load | Literal | Call
@@ -95,12 +98,12 @@ class Destination:
 
     def after(self, function: str, operand: Tensor) -> Destination:
         """Return the destination that first combines what is stored with `operand`, as a bias is added."""
-        first: list[Term] = [Stored(), Load(len(self.operands)), Call(function, (0, 1))]
+        first: list[Term] = [Stored(), Load(len(self.operands)), Call(function, (0, 1), (), function == "Mul")]
         places: list[int] = []
         for term in self.terms:
             if isinstance(term, Call):
                 moved = tuple(None if index is None else places[index] for index in term.arguments)
-                term = Call(term.function, moved, term.attributes)
+                term = replace(term, arguments=moved)
             places.append(2 if isinstance(term, Stored) else len(first))
             first += [] if isinstance(term, Stored) else [term]
         return Destination(self.y, (*self.operands, operand.expanded(self.shape)), tuple(first))
@@ -110,15 +113,31 @@ class Destination:
 
     def __setitem__(self, index: Any, stored: Number | None) -> None:
         values: list[Any] = []
+        factors: dict[int | None, list[Any]] = {}
         for term in self.terms:
             match term:
                 case Stored():
-                    values.append(stored)
+                    values.append(stored if stored is None or self.is_plain else rounded(stored))
                 case Load(operand):
                     values.append(self.operands[operand][index])
                 case Literal(value, dtype):
                     values.append(number(value, dtype))
-                case Call(function, arguments, attributes):
-                    given = (None if argument is None else values[argument] for argument in arguments)
-                    values.append(FUNCTIONS[function](*given, **dict(attributes)))
+                case Call(function, arguments, attributes, contracts):
+                    given = [None if argument is None else values[argument] for argument in arguments]
+                    if contracts:
+                        factors[len(values)] = given
+                    if function in ("Add", "Sub") and not factors.keys().isdisjoint(arguments):
+                        values.append(_multiply_add(function, given, [factors.get(each) for each in arguments]))
+                    else:
+                        values.append(rounded(FUNCTIONS[function](*given, **dict(attributes))))
         self.y[index] = values[-1]
+
+
+def _multiply_add(function: str, terms: list[Any], factors: list[Any]) -> Number:
+    """Add or subtract two terms, of which one has factors. LLVM would choose by the place, and a tail might differ."""
+    if factors[0]:
+        (a, b), c = factors[0], terms[1] if function == "Add" else -terms[1]
+    else:
+        (a, b), c = factors[1], terms[0]
+        a = a if function == "Add" else -a
+    return a.intrinsic("fmuladd", b, c)

@@ -95,8 +95,8 @@ class Staging(Protocol):
     def grain(self) -> int:
         """The depth of the panels may be cut only at multiples of this."""
 
-    def stage(self, capacity: int) -> Stage:
-        """Set up a stage for at most `capacity` rows."""
+    def stage(self, capacity: int, pass_depth: Dim) -> Stage:
+        """Set up a stage for at most `capacity` rows, which are summed `pass_depth` words at a time."""
 
 
 def runs(a: tiles.Operand) -> Iterator[tuple[Any, Tensor]]:
@@ -146,7 +146,7 @@ def gemm(a: Rows, b: In, y: Destination, staging: Staging | None = None, *, smal
     blocks, groups, one_pass = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.depth == depth
     span, staged = most.panels * width, memo()
     sums = scratch(b.dtype, tiles.ROWS if one_pass else most.rows + tiles.ROWS, span)
-    read, stage = a.reader(most.rows, y.shape), staging and staging.stage(most.rows)
+    read, stage = a.reader(most.rows, y.shape), staging and staging.stage(most.rows, most.depth)
     cost = dims.minimum(rows, most.rows) * span * (depth + 2 * y.cycles) // (2 * target().lanes)
 
     for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):

@@ -52,7 +52,7 @@ class Halving:
     depth: Dim
     grain: int = 16
 
-    def stage(self, capacity: int) -> Stage:
+    def stage(self, capacity: int, pass_depth: Dim) -> Stage:
         depth: Any = self.depth
         words = scratch(f32, capacity, (dims.ceildiv(depth, 32) | 1) * 16)  # type: ignore[operator]
 

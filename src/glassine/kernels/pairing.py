@@ -7,9 +7,11 @@ products then cost one multiply-add and two additions. Where a core's adders are
 pairs two of every three products, keeps both kinds of unit full, and runs at up to 1.5 times the multiply-add peak.
 
 The sums mix A with B, so the two must be of one magnitude: the rows and columns of B and the rows of A are scaled by
-powers of two. The error is then that of a plain sum times about three, measured against the norms of the row and the
-column. For weights with many zeros those norms say too little, so they are not paired; nor is a block of rows that
-holds an infinity, a NaN, or a row too large or too small to square.
+powers of two. Each a₁ and b₁ also gets a fixed, random sign, or a₀a₁ would pile up where A is all positive.
+
+The error then follows the norms of the row and the column, while a plain sum's is less where few terms count. So
+weights with many tiny entries are not paired. Nor is a row of A whose error is expected to pass four times a plain
+sum's, or that holds an infinity or a NaN. Each row is judged alone.
 """
 
 from __future__ import annotations
@@ -22,7 +24,8 @@ from typing import Any
 import numpy as np
 
 from glassine import dims
-from glassine.dtypes import f32, i32
+from glassine.dims import Dim
+from glassine.dtypes import f32, f64, i32
 from glassine.jit import (
     In,
     Lanes,
@@ -38,7 +41,6 @@ from glassine.jit import (
     scratch,
     select,
     target,
-    variable,
     vector,
 )
 from glassine.jit.compiler import Code
@@ -49,9 +51,10 @@ from glassine.jit.tensor import memory
 from glassine.kernels import tiles
 from glassine.kernels.gemm import Cut, Stage
 
-_ROW_SQUARE = 0.25
-"""The mean square that a row of A is scaled to. It is less than B's 1, since a₀a₁ adds up where A is all positive."""
-_TAME = (1e-30, 1e30)
+_SQUARABLE = (1e-30, 1e30)
+"""The sums of squares for which a row can be measured."""
+_MOST_ERROR = 4.0
+_SCALE, _OWN, _PAIRED, _NOTES = range(4)
 _TINY, _MOST_TINY = 2.0**-6, 0.15
 """Weights are paired if no more than this share of them is this small once scaled. Of Gaussian ones, 1% are."""
 
@@ -80,28 +83,29 @@ class Pairing:
 
     grain: int = 3
 
-    def stage(self, capacity: int) -> Stage:
+    def stage(self, capacity: int, pass_depth: Dim) -> Stage:
         depth: Any = self.of_depth.shape[0]
         width = target().lanes
         padded = -(-depth // (3 * width)) * 3 * width
         # An odd number of cache lines keeps the rows of a tile in different sets.
-        rows, notes = scratch(f32, capacity, (padded // width + 1 | 1) * width), scratch(f32, capacity + 1, 2)
-        all_tame = notes[capacity]
+        rows, notes = scratch(f32, capacity, (padded // width + 1 | 1) * width), scratch(f32, capacity + 1, _NOTES)
+        # How often a term can be rounded: in its own pass, as the passes are added, and as it is paired and unpaired.
+        roundings = 2 * pass_depth // 3 + dims.ceildiv(depth, pass_depth) + 12
 
         def fill(cut: Cut, count: Index) -> None:
             a: Any = cut(0, 0, depth)
             code = _stage_windows() if isinstance(a, tiles.Pointers) else _stage_rows()
             staged = rows.address(), rows.strides[0], padded, notes.address()
-            all_tame[0] = invoke(code, count, *tiles.pieces(a), self.of_depth.address(), *staged).to(f32)
+            invoke(code, count, *tiles.pieces(a), self.of_depth.address(), *staged, roundings)
 
         def cut(row: Index, start: Index, length: Any) -> tiles.Pairs:
-            return tiles.Pairs(rows.sliced(0, row, tiles.ROWS).sliced(1, start, length), all_tame[0] != 0.0)
+            paired = notes.transposed(1, 0)[_PAIRED].sliced(0, row, tiles.ROWS)
+            return tiles.Pairs(rows.sliced(0, row, tiles.ROWS).sliced(1, start, length), paired)
 
         def finish(row: Index, first: Any) -> Callable[[Number, Lanes], Number]:
-            paired, scale = all_tame[0], notes[row, 0]
-            own = select(paired != 0.0, notes[row, 1], 0.0)
+            scale, own, paired = (notes[row, note] for note in (_SCALE, _OWN, _PAIRED))
             scales, pairs = self.of_columns[0], self.of_columns[1]
-            return lambda total, j: (total - own - paired * pairs[j + first]) * scale * scales[j + first]
+            return lambda total, j: (total - own - paired * pairs[j + first]) * scales[j + first] * scale
 
         return Stage(fill, cut, finish)
 
@@ -110,30 +114,36 @@ def _staging(through_pointers: bool) -> Callable[[], Code]:
     @routine
     def stage(
         count: Number, a: Number, stride: Number, taps: Number, length: Number, of_depth: Number,
-        rows: Number, pitch: Number, padded: Number, notes: Number,
-    ) -> Number:  # fmt: skip
-        """Copy and scale `count` rows, note each one's scale and sum of a₀a₁, and say whether all are tame."""
-        staged, noted = Tensor(rows, f32, (count, padded), (pitch, 1)), Tensor(notes, f32, (count, 2), (2, 1))
-        width, depth, tame = target().lanes, taps * length, variable(True)
-        inverse = 1.0 / (_ROW_SQUARE * depth.to(f32))
+        rows: Number, pitch: Number, padded: Number, notes: Number, roundings: Number,
+    ) -> None:  # fmt: skip
+        """Copy and scale `count` rows, and note each one's scale, its sum of a₀a₁, and whether to pair it."""
+        staged, noted = Tensor(rows, f32, (count, padded), (pitch, 1)), Tensor.dense(notes, f32, (count, _NOTES))
+        width, depth = target().lanes, taps * length
+        inverse = 1.0 / depth.to(f32)
         for first in loop(0, count, tiles.ROWS):
             stop = at_most(first + tiles.ROWS, count)
             for i in loop(first, stop):
                 for start in loop(depth & -width, padded + width, width):
                     staged[i, Lanes(start, width)] = 0.0
-                squares = accumulator(0.0, width=2 * width)
+                squares, sizes = accumulator(0.0, width=2 * width), accumulator(0.0, width=2 * width)
                 for tap in loop(taps if through_pointers else 1):
                     piece = memory(a)[tap * stride + i] if through_pointers else memory(a, f32).address(i * stride)
                     for j in lanes(length, width=2 * width):
                         x = memory(piece, f32)[j] * memory(of_depth, f32)[j + tap * length]
                         staged[i, j + tap * length] = x
                         squares += x * x
-                noted[i, 0] = total = squares.sum()
-                tame.set(tame & (total > _TAME[0]) & (total < _TAME[1]))
+                        sizes += abs(x)
+                noted[i, _SCALE], noted[i, _OWN] = squares.sum(), sizes.sum()
             for i in loop(first, stop):
-                noted[i, 0], factor = _root(noted[i, 0] * inverse)
-                noted[i, 1] = _scale(staged[i], padded, factor)
-        return tame
+                square, size = noted[i, _SCALE], noted[i, _OWN]
+                scale, factor = _root(square * inverse)
+                own, own_squares = _scale(staged[i], padded, factor)
+                # Both errors are variances. A plain sum's is least if all of the row's weight lies in its last terms.
+                ours = (square * factor * factor + own_squares + depth.to(f32) * (1 / 3)) * roundings.to(f32)
+                plain = 0.5 * (size * factor) * (size * factor)
+                paired = (square > _SQUARABLE[0]) & (square < _SQUARABLE[1]) & (ours <= _MOST_ERROR**2 * plain)
+                noted[i, _SCALE] = select(size == 0.0, 0.0, scale)
+                noted[i, _OWN], noted[i, _PAIRED] = select(paired, own, 0.0), (paired | (size == 0.0)).to(f32)
 
     return stage
 
@@ -141,18 +151,24 @@ def _staging(through_pointers: bool) -> Callable[[], Code]:
 _stage_rows, _stage_windows = _staging(False), _staging(True)
 
 
-def _scale(row: Tensor, padded: Any, factor: Number) -> Number:
-    """Multiply a row by `factor`, and return its sum of a₀a₁."""
+def _scale(row: Tensor, padded: Any, factor: Number) -> tuple[Number, Number]:
+    """Multiply a row by `factor`, and return the sum of its a₀a₁ and that of their squares."""
     width = target().lanes
-    sums = [accumulator(0.0) for _ in range(3)]
-    for k in loop(0, padded, 3 * width):
-        for phase, total in enumerate(sums):
-            j = Lanes(k + phase * width, width)
-            x = row[j]
-            total += x * row[j + 1]
-            row[j] = x * factor
     firsts = [vector([(phase * width + lane) % 3 == 0 for lane in range(width)]) for phase in range(3)]
-    return select(firsts[0], sums[0], select(firsts[1], sums[1], sums[2])).sum() * factor * factor
+    total, squares = accumulator(0.0), accumulator(0.0)
+    for k in loop(0, padded, 3 * width):
+        places = [Lanes(k + phase * width, width) for phase in range(3)]
+        scaled = [row[j] * factor for j in places]
+        # Three vectors hold one a₀ in each lane.
+        a0, a1 = (
+            select(firsts[0], x[0], select(firsts[1], x[1], x[2])) for x in (scaled, [row[j + 1] for j in places])
+        )
+        product = a0 * a1 * factor
+        total += product
+        squares += product * product
+        for j, x in zip(places, scaled):
+            row[j] = x
+    return total.sum(), squares.sum()
 
 
 def balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
@@ -179,12 +195,16 @@ def balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     if not np.isfinite(squares).all() or not (live := squares > 0).any():
         return None
     roots = np.exp2(np.rint(np.log2(np.maximum(squares, 1e-40)) / 2))
+    roots[1::3] *= np.random.default_rng(0).choice([-1, 1], padded // 3)
     arrays["factors"][:] = 1 / roots
     run(_even_out.launch(views["panels"], views["factors"], views["columns"]), arrays, sizes)
     if (tiny - (padded - live.sum()))[scales > 0].mean() > _MOST_TINY * live.sum():
         return None
-    greatest = roots.max()  # A's factors are at most 1, so that it cannot overflow
-    return panels, (roots / greatest)[:depth].astype(np.float32), np.stack([scales * np.float32(greatest), pairs])
+    greatest = np.abs(roots).max()  # A's factors are at most 1, so that it cannot overflow
+    of_depth = (roots / greatest)[:depth].astype(np.float32)
+    dead = np.flatnonzero(~live[:depth])
+    of_depth[dead[~b[dead].any(1)]] = 0  # an input that no column reads must not count in its row's scale
+    return panels, of_depth, np.stack([scales * np.float32(greatest), pairs])
 
 
 @kernel
@@ -215,11 +235,11 @@ def _even_out(panels: Out, factors: In, columns: Out) -> None:
     js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]
     for p in parallel(count):
         own = [select(columns[0, p, j] == 0.0, 0.0, 1.0 / columns[0, p, j]) for j in js]
-        pairs, tiny = ([accumulator(0.0) for _ in js] for _ in range(2))
+        pairs, tiny = ([accumulator(0.0, dtype) for _ in js] for dtype in (f64, f32))
         for k in loop(0, depth, 3):
             for j, factor, pair, few in zip(js, own, pairs, tiny):
                 b = [panels[p, k + u, j] * factor * factors[k + u] for u in range(3)]
-                pair += b[0] * b[1]
+                pair += (b[0] * b[1]).to(f64)
                 for u, entry in enumerate(b):
                     panels[p, k + u, j] = entry
                     few += select(abs(entry) < _TINY, 1.0, 0.0)

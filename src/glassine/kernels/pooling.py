@@ -49,4 +49,4 @@ def pool(x: In, y: Destination, slides: tuple[Slide, ...], how: str, counts_padd
                 for tap in nested(counts):
                     position = (start + k * slide.gap for start, k, slide in zip(starts, tap, slides))
                     total.set(COMBINE[combine](total, x[image, *position, c]))
-                y[image, *at, c] = total * (1.0 / area.to(x.dtype)) if how == "mean" else total.snapshot()
+                y[image, *at, c] = total / area.to(x.dtype) if how == "mean" else total.snapshot()

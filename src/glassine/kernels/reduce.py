@@ -85,6 +85,15 @@ def softmax(x: In, y: Out, fibres: Fibres) -> None:
 
 
 @kernel
+def spread_nan(y: Out, fibres: Fibres) -> None:
+    """Fill each fibre of probabilities that holds a NaN with NaN."""
+    for at in fibres.each(cycles=3):
+        total = fibres.fold(at, y.__getitem__, operator.add, neutral("add", y.dtype))
+        for i in fibres.walk(at):
+            y[i] = select(total != total, total, y[i])
+
+
+@kernel
 def log_softmax(x: In, y: Destination, fibres: Fibres) -> None:
     """y = d - log Σ exp(d), where d = x - max x."""
     zero = neutral("add", x.dtype)

@@ -105,10 +105,10 @@ class Pointers:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Rows of A, of a depth that 3 divides, to be summed as `kernels.pairing` describes if they are `tame`."""
+    """Rows of A, of a depth that 3 divides, to be summed as `kernels.pairing` describes where `paired` is not 0."""
 
     rows: Tensor
-    tame: Number
+    paired: Tensor
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,9 @@ def multiply(
     prefetched, `pace` bytes for each `stride` rows of B. `small` promises that the bytes of B suit `dot_small`.
     """
 
-    def run(form: str, dtype: DType, *source: Any) -> None:
-        panels, sums = (b.address(), b.shape[0], b.strides[0]), (c.address(), *c.strides[:2])
-        invoke(_tile(form, dtype, b.shape[-1], small)(), rows, *source, *panels, *sums, add, ahead, pace)
+    def run(form: str, dtype: DType, *source: Any, first: Index = 0, count: Index = rows) -> None:
+        panels, sums = (b.address(), b.shape[0], b.strides[0]), (c.address(0, first), *c.strides[:2])
+        invoke(_tile(form, dtype, b.shape[-1], small)(), count, *source, *panels, *sums, add, ahead, pace)
 
     def described(matrix: Tensor) -> tuple[Any, ...]:
         return matrix.dtype, matrix.address(), *(0, *matrix.strides)[-3:], matrix.shape[-1] // per_word(matrix.dtype)
@@ -149,9 +149,14 @@ def multiply(
     match a:
         case Pointers(table, depth, dtype):
             run("pointers", dtype, table.address(), 0, table.strides[0], table.shape[0], depth)
-        case Pairs(matrix, tame):
-            for paired in branch(tame):
-                run("pairs" if paired else "rows", *described(matrix))
+        case Pairs(matrix, paired):
+            first = variable(0)
+            for row in loop(rows):  # each run of rows of one kind is a tile
+                with when((row == number(rows) - 1) | (paired[row] != paired[row + 1])):
+                    part = described(matrix.sliced(0, first, ROWS))
+                    for is_paired in branch(paired[row] != 0.0):
+                        run("pairs" if is_paired else "rows", *part, first=first, count=row + 1 - first)
+                    first.set(row + 1)
         case Halves(matrix):
             run("halves", *described(matrix))
         case Tensor():
@@ -311,13 +316,13 @@ def _tile(form: str, dtype: DType, wide: int, small: bool) -> Callable[[], Code]
             columns = [(p, Lanes(j, lanes)) for p in range(count) for j in range(0, wide, lanes)]
             sums = [{column: accumulator(0, word) for column in columns} for _ in range(height)]
             places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
-            with when(add != 0):
-                for total, index in places:
-                    total.set(out[index])
             for tap in loop(step_or_taps if form == "pointers" else 1):
                 first = panel * b_stride + tap * depth * wide
                 weights = Tensor(b, word, (count, depth, wide), (b_stride, wide, 1), first)
                 along(sums, functools.partial(line, panel, tap), weights)
+            with when(add != 0):  # last, since a sum of short sums rounds less than one long sum
+                for total, index in places:
+                    total += out[index]
             for total, index in places:
                 out[index] = total
 

@@ -35,6 +35,7 @@ from glassine.lower import (  # noqa: F401 (they register lowerings)
     transposed,
     views,
 )
+from glassine.lower.arithmetic import Rounding, raw_values
 from glassine.lower.builder import Shared
 from glassine.lower.prepare import prepare
 from glassine.lower.schedule import schedule
@@ -80,7 +81,9 @@ def lower(
                     begin(callee)
 
         report("packing weights", 0, 1)
-        plan = schedule(graph, Shared(backend, threads, lambda launch: begin(launch.code), precision, kept), declared)
+        rounding, raw = graph.info.get("rounding", Rounding()), raw_values(graph)
+        shared = Shared(backend, threads, lambda launch: begin(launch.code), precision, kept, rounding, raw)
+        plan = schedule(graph, shared, declared)
         for done, future in enumerate(compiling.values()):
             report("compiling kernels", done, len(compiling))
             future.result()

@@ -8,7 +8,7 @@ nothing. A kernel picks the memory order of what it writes, and asks for a copy 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from glassine.jit import Tensor, target
 from glassine.jit.launch import Launch
 from glassine.kernels.elementwise import copy, write_sizes
 from glassine.kernels.formula import Destination
+from glassine.lower.arithmetic import Rounding
 from glassine.runtime.plan import NativeStep, Slot, Step
 
 
@@ -36,6 +37,8 @@ class Shared:
     precision: str = "f32"
     keep_f32: frozenset[str] = frozenset()
     """The names of the user's nodes to which `precision` does not apply."""
+    rounding: Rounding = field(default_factory=Rounding)
+    raw: Container[Value] = ()
     names: Counter[str] = field(default_factory=Counter)
     slots: dict[str, Slot] = field(default_factory=dict)
     """Every slot, of whichever plan."""
@@ -59,6 +62,7 @@ class Draft:
     detail: str = ""
     flops: Dim = 0
     engine: str = "jit"
+    exact: str | None = None
     fusion: Callable[[Sequence[int] | None], Destination] | None = None
 
 
@@ -290,6 +294,7 @@ class Builder:
         name = namesakes[0] if namesakes and nodes[0].name not in namesakes else nodes[0].name
         name = name or next((origin.name for origin in origins), operator)
         self.draft = Draft(name, origins, dict.fromkeys(after), operator=operator)
+        self.draft.exact = self.shared.rounding.matters(nodes[0])
 
     def _read(self, name: str) -> Tensor:
         return self.tensor(self.claim(name))

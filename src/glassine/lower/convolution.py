@@ -38,7 +38,7 @@ def unusual_weights(node: Node) -> str | None:
     return "its weights are empty" if 0 in weights.shape else None
 
 
-@lowering(ops.Conv, unless=(not_f32, unusual_weights), fuses=True)
+@lowering(ops.Conv, unless=(not_f32, unusual_weights), fuses=True, gaps=True)
 def _convolution(node: Node, builder: Builder) -> None:
     problem, bias = Convolution.of(node, builder), (*node.inputs, None)[2]
     y = problem.destination()

@@ -11,6 +11,7 @@ from glassine import ir, ops
 from glassine.dtypes import TensorType, f32, i8, u8
 from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
+from glassine.lower.arithmetic import Rounding
 from glassine.lower.builder import Builder
 from glassine.lower.integer import flipped
 from glassine.lower.prepare import CPU_RULES
@@ -79,6 +80,8 @@ def convolve_quantized(node: Node) -> Value | str | None:
     x, w = Quantized.behind(image), Quantized.behind(weights)
     if x is None or w is None:
         return None
+    if reason := Rounding.of(node).matters(node):
+        return reason
     if x.axis is not None or w.axis not in (None, 0) or not _is_short(*weights.shape[1:]):
         return "its scales vary within a sum, or its sums might overflow"
     sums = ops.ConvInteger(x.x, w.x, x.zero_point, w.zero_point, **node.attributes)
@@ -94,6 +97,8 @@ def multiply_quantized(node: Node) -> Value | str | None:
     a, b, attributes = Quantized.behind(left), Quantized.behind(right), node.attributes
     if a is None or b is None:
         return None
+    if reason := Rounding.of(node).matters(node):
+        return reason
     depth = 1 if attributes.get("transB") else max(right.rank - 2, 0)
     by_column = b.axis is None or (b.axis != depth and b.axis >= right.rank - 2)
     if (

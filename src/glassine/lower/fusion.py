@@ -21,7 +21,6 @@ from glassine.lower.table import Lowering, lowering, not_computable
 _MOST_NODES = 48
 """A longer formula would run out of registers, and take long to compile."""
 
-_WRITING_WITH_GAPS = (ops.Conv, ops.ConvTranspose, ops.MatMul, ops.MaxPool, ops.AveragePool, ops.Resize)
 _THINNEST_PART = 8
 """Writing a thinner part of a concatenation in place could waste most of each cache line."""
 
@@ -83,7 +82,8 @@ def _joinable(node: Node, owner: dict[Node, Group]) -> Group | None:
 
 def concatenated(groups: Sequence[Group], chosen: dict[Node, Lowering | str]) -> dict[Value, tuple[Value, int, Dim]]:
     """Find the values that can be written straight into a concatenation, each with its result, axis and start."""
-    written = {each.nodes[-1].outputs[0] for each in groups if each.head is None or each.head.op in _WRITING_WITH_GAPS}
+    hows = ((each, each.head and chosen.get(each.head)) for each in groups)
+    written = {each.nodes[-1].output for each, how in hows if each.head is None or getattr(how, "gaps", False)}
     parts: dict[Value, tuple[Value, int, Dim]] = {}
     for node in (each.nodes[0] for each in groups if len(each.nodes) == 1):
         if node.op is not ops.Concat or not isinstance(chosen.get(node), Lowering):
@@ -91,7 +91,7 @@ def concatenated(groups: Sequence[Group], chosen: dict[Node, Lowering | str]) ->
         whole, start = node.output, 0
         axis = node.attributes["axis"] % whole.rank
         for part in filter(None, node.inputs):
-            sized = set(dims.symbols_of(*whole.shape)) <= set(dims.symbols_of(*part.shape))
+            sized = set(dims.symbols_of(*whole.shape, start)) <= set(dims.symbols_of(*part.shape))
             alike = all(a == b for i, (a, b) in enumerate(zip(part.shape, whole.shape)) if i != axis)
             thick = dims.estimate(part.shape[axis]) >= _THINNEST_PART
             if part in written and sized and alike and thick and node.inputs.count(part) == 1:
@@ -118,7 +118,8 @@ def destination(fused: Group, builder: Builder, order: Sequence[int] | None) -> 
     for node in fused.nodes:
         if node is not fused.head:
             function, inputs, attributes = _call(node)
-            place(node.output, Call(function, tuple(value and place(value) for value in inputs), attributes))
+            contracts = function == "Mul" and node.output.dtype.is_float and not builder.shared.rounding.matters(node)
+            place(node.output, Call(function, tuple(x and place(x) for x in inputs), attributes, contracts))
 
     if fused.head is None:
         order = _follow(operands)

@@ -45,7 +45,7 @@ def _concat(node: Node, builder: Builder) -> None:
         y = builder.destination(memory_order(leader) if leader else None)
     for x in parts:
         block = part(y, axis, start, x.shape[axis])
-        if x.base != y.y.base:
+        if (x.base, x.offset, x.strides) != (block.y.base, block.y.offset, block.y.strides):
             builder.launch(send(replace(x, shape=block.shape), block), "concatenation")
         start += x.shape[axis]
     if not parts:

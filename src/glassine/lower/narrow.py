@@ -12,6 +12,7 @@ from glassine.dtypes import DType, TensorType, bf16, boolean, f16, f32, f64, u16
 from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
 from glassine.jit.numbers import is_native
+from glassine.lower.arithmetic import Rounding
 from glassine.lower.builder import Builder
 from glassine.lower.fusion import lower_map
 from glassine.lower.prepare import CPU_RULES
@@ -102,7 +103,9 @@ def compute_in_float32(node: Node) -> tuple[Value, ...] | None:
     if node.symbols:  # guards may already speak of these sizes
         twin.symbols = node.symbols
         twin.graph.infer(twin)
-    return tuple(y if y.dtype is old.dtype else _narrowed(y, old.dtype) for y, old in zip(twin.outputs, node.outputs))
+    demanded = bool(Rounding.of(node).matters(node))
+    pairs = zip(twin.outputs, node.outputs)
+    return tuple(y if y.dtype is old.dtype else _narrowed(y, old.dtype, demanded=demanded) for y, old in pairs)
 
 
 CPU_RULES.extend((cast_through_float32, compute_in_float32))

@@ -19,12 +19,14 @@ from glassine.jit import Tensor, target
 from glassine.jit.launch import Launch
 from glassine.kernels.elementwise import evaluate, fill, memory_order
 from glassine.kernels.formula import Call, Destination, Load, Stored
+from glassine.kernels.reduce import spread_nan
+from glassine.kernels.traversal import Fibres
 from glassine.lower.builder import Builder, channels_last, is_empty
 from glassine.lower.convolution import unusual_weights
 from glassine.lower.fusion import MAPS
 from glassine.lower.onednn_calls import bound
 from glassine.lower.onednn_kernels import Operand, onednn_convolution, onednn_images, onednn_rows
-from glassine.lower.onednn_post_ops import Link, chain, is_compact, is_per_column, is_usual, remainder
+from glassine.lower.onednn_post_ops import RELU, Link, chain, is_compact, is_per_column, is_usual, remainder
 from glassine.lower.products import with_axis
 from glassine.lower.table import Lowering, choose, lowering, not_f32, operands
 from glassine.onednn import status
@@ -167,6 +169,8 @@ def _softmax(node: Node, builder: Builder) -> None:
     shape = (dims.prod(sizes[:axis]), sizes[axis], *([] if inner == 1 else [inner]))
     given = [Operand("src", _shaped(x, *shape)), Operand("dst", _shaped(y, *shape))]
     _launch(node, builder, _in_even_bands(given), Operation("softmax"), given, [], 4 * y.size)
+    fibres, (y,) = Fibres.arrange([y], [node.attributes["axis"] % y.rank])
+    builder.launch(spread_nan.launch(y, fibres))  # oneDNN leaves zeros beside a NaN
 
 
 def _map(node: Node, builder: Builder, out: Destination) -> bool:
@@ -228,9 +232,7 @@ lowering(ops.MatMul, unless=(_no_amx, *_PRODUCT), fuses=True, backends=("auto",)
 def _fused(out: Destination, builder: Builder, post_ops: bool = True) -> Iterator[tuple[Tensor, list[Link]]]:
     """Give where a primitive is to write, and its post-ops. Afterwards, launch what is left of the formula."""
     start = out.terms.index(Stored())
-    # oneDNN's Relu turns NaN into 0, which only a user who chose this backend should meet.
-    refused = () if builder.shared.backend == "onednn" else ("Relu",)
-    links = chain(out, start, is_usual, refused) if post_ops else []
+    links = chain(out, start, is_usual) if post_ops else []
     y = out.y if out.y.dtype is f32 else builder.temporary(f32, *out.shape)
     yield y, links
     if (links[-1].term if links else start) != len(out.terms) - 1:
@@ -272,9 +274,8 @@ def _launch(
         threads=builder.shared.threads,
     )
     site = Site(operation, tuple(value.name for value in node.inputs if value is not None))
-    applied = [
-        function.algorithm.partition("_")[2] for function in (operation.function, *operation.post_ops) if function
-    ]
+    functions = filter(None, (operation.function, *operation.post_ops))
+    applied = ["relu" if function == RELU else function.algorithm.partition("_")[2] for function in functions]
     detail = f"oneDNN {operation.kind}" + " in bf16" * (operation.precision == "bf16")
     builder.draft.engine = "onednn"
     builder.launch(bound(launch, site), detail + (f" with {', '.join(applied)}" if applied else ""), flops)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from glassine.dtypes import f32
@@ -12,12 +12,16 @@ from glassine.onednn.problems import Function
 
 MOST_POST_OPS = 8
 
-_UNARY: dict[str, Callable[..., Function]] = {
-    "Relu": lambda: Function("eltwise_relu"),
-    "LeakyRelu": lambda alpha: Function("eltwise_relu", alpha),
+RELU = Function("eltwise_elu", -0.0)
+"""oneDNN's own Relu turns NaN into 0. An Elu of no height is the same function, and keeps NaN."""
+
+_UNARY: dict[str, Callable[..., Function | None]] = {
+    "Relu": lambda: RELU,
+    "LeakyRelu": lambda alpha: Function("eltwise_relu", alpha) if alpha else None,
     "Sigmoid": lambda: Function("eltwise_logistic"),
     "Tanh": lambda: Function("eltwise_tanh"),
-    "Gelu": lambda approximate: Function("eltwise_gelu_tanh" if approximate == "tanh" else "eltwise_gelu_erf"),
+    # With AVX-512, its exact Gelu makes NaN of infinity.
+    "Gelu": lambda approximate: Function("eltwise_gelu_tanh") if approximate == "tanh" else None,
 }
 _WITH_LITERAL: dict[str, Callable[[float], Function]] = {
     "Add": lambda number: Function("eltwise_linear", 1.0, number),
@@ -35,9 +39,9 @@ class Link:
     operand: Tensor | None = None
 
 
-def chain(y: Destination, start: int, fits: Callable[[Tensor], bool], refused: Container[str] = ()) -> list[Link]:
+def chain(y: Destination, start: int, fits: Callable[[Tensor], bool]) -> list[Link]:
     """Return the longest chain from term `start` that oneDNN can apply, and of which the rest needs only the end."""
-    links = list(_links(y, start, fits, refused))[:MOST_POST_OPS]
+    links = list(_links(y, start, fits))[:MOST_POST_OPS]
     while links:
         hidden = {start, *(link.term for link in links[:-1])}
         later = y.terms[links[-1].term + 1 :]
@@ -47,15 +51,15 @@ def chain(y: Destination, start: int, fits: Callable[[Tensor], bool], refused: C
     return links
 
 
-def _links(y: Destination, latest: int, fits: Callable[[Tensor], bool], refused: Container[str]) -> Iterator[Link]:
+def _links(y: Destination, latest: int, fits: Callable[[Tensor], bool]) -> Iterator[Link]:
     for index, term in enumerate(y.terms):
         if not isinstance(term, Call):
             continue
-        if term.arguments.count(latest) != 1 or term.function in refused:
+        if term.arguments.count(latest) != 1:
             return
         match [y.terms[other] for other in term.arguments if other is not None and other != latest]:
-            case [] if term.function in _UNARY:
-                yield Link(index, _UNARY[term.function](**dict(term.attributes)))
+            case [] if term.function in _UNARY and (function := _UNARY[term.function](**dict(term.attributes))):
+                yield Link(index, function)
             case [Literal(number)] if term.function in _WITH_LITERAL:
                 yield Link(index, _WITH_LITERAL[term.function](number))
             case [Load(operand)] if term.function in _BINARY and fits(y.operands[operand]):

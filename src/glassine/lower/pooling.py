@@ -12,7 +12,7 @@ from glassine.lower.table import extra_outputs, lowering, not_computable
 from glassine.ops.nn.window import sliding_window
 
 
-@lowering(ops.MaxPool, ops.AveragePool, unless=(not_computable, extra_outputs), fuses=True)
+@lowering(ops.MaxPool, ops.AveragePool, unless=(not_computable, extra_outputs), fuses=True, gaps=True)
 def _pool(node: Node, builder: Builder) -> None:
     image = node.inputs[0]
     x = builder.peek(image)

@@ -10,11 +10,14 @@ from glassine.errors import GraphError, UnsupportedError
 from glassine.ir import Graph, Input, Node, clone, order
 from glassine.ir.foreign import FrameworkOp, effective_type
 from glassine.ir.order import has_side_effects
+from glassine.lower.arithmetic import Rounding
 from glassine.lower.sizes import freeze, infer_and_guard, keep_guards, regions, unify
 from glassine.lower.table import choose, not_computable, operands
 from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
 from glassine.passes.attention import ATTENTION
+from glassine.passes.exactness import sensitive_origins
 from glassine.passes.quantize import quantizer
+from glassine.passes.weights import fold_pad_into_conv
 from glassine.rewrite import Report, RuleSet, drive, rule
 
 CPU_RULES: list[Any] = []
@@ -85,8 +88,10 @@ def prepare(
             infer_and_guard(graph)
             return graph
         unify(graph)
-        graph.info["reports"] = [optimize_in_place(graph, own, defaults=SIMPLIFY if strict else SIMPLIFY + FUSE)]
+        portable = SIMPLIFY + (fold_pad_into_conv if strict else FUSE)
+        graph.info["reports"] = [optimize_in_place(graph, own, defaults=portable)]
         refuse_unsupported(graph)
+        graph.info["rounding"] = Rounding(strict, sensitive_origins(graph))
         if precision == "int8":
             graph.info["reports"].append(optimize_in_place(graph, defaults=quantizer(keep_f32)))
         graph.info["reports"].append(optimize_in_place(graph, defaults=SIMPLIFY + CPU_RULES + decompose))
@@ -100,7 +105,8 @@ def prepare(
         graph = simplified(False)
     if backend != "reference":
         graph.info["reports"].append(Report(journal=freeze(graph, is_native)))
-        graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
+        if not strict:
+            graph.info["reports"].append(drive(graph, ATTENTION, reinfer=False))
         for each in regions(graph):
             keep_guards(each)
     return graph

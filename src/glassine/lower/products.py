@@ -19,6 +19,7 @@ from glassine.jit.tensor import coalesce
 from glassine.kernels import dots, halving, pairing, tiles
 from glassine.kernels.formula import Destination
 from glassine.kernels.gemm import Matrix, Rows, Staging, gemm
+from glassine.lower.arithmetic import weights_need_plain_sums
 from glassine.lower.builder import Builder
 from glassine.lower.prepare import CPU_RULES
 from glassine.lower.table import lowering, not_f32
@@ -73,8 +74,18 @@ def packed_constant(
     if rows != 0 and builder.halves and depth >= _LEAST_HALVED:
         panels = builder.prepared(value, (key, "bf16"), lambda w: halving.pack(arrange(w)))
         return Packed(panels, halving.Halving(depth), ", in bf16")
-    if dims.estimate(rows) >= tiles.ROWS and math.prod(batch) == 1 and pairing.pays(depth, columns):
-        arrays = builder.once(value, (key, "paired"), lambda w: pairing.balance(arrange(w).reshape(depth, columns)))
+    if (
+        dims.estimate(rows) >= tiles.ROWS
+        and math.prod(batch) == 1
+        and pairing.pays(depth, columns)
+        and not builder.draft.exact
+    ):
+
+        def balance(w: np.ndarray) -> Any:
+            b = arrange(w).reshape(depth, columns)
+            return None if weights_need_plain_sums(b.T, skips_dead_inputs=True) else pairing.balance(b)
+
+        arrays = builder.once(value, (key, "paired"), balance)
         if arrays is not None:
             panels, of_depth, of_columns = (builder.constant(array, f"{value.name}/packed") for array in arrays)
             panels = panels.expanded((*batch, *panels.shape))
@@ -114,7 +125,7 @@ def view_transposed_weights(node: Node) -> np.ndarray | None:
 CPU_RULES.append(view_transposed_weights)
 
 
-@lowering(ops.MatMul, unless=(not_f32,), fuses=True)
+@lowering(ops.MatMul, unless=(not_f32,), fuses=True, gaps=True)
 def _matmul(node: Node, builder: Builder) -> None:
     left: Any = node.inputs[0]
     right: Any = node.inputs[1]

@@ -12,6 +12,7 @@ from glassine.ir import Node, Value, op
 from glassine.ir.op import INTERNAL
 from glassine.jit.bytes import round_to_bytes
 from glassine.kernels.functions import FUNCTIONS
+from glassine.lower.arithmetic import Rounding
 from glassine.lower.fusion import lower_map
 from glassine.lower.integer import ByteConv, ByteMatMul
 from glassine.lower.prepare import CPU_RULES
@@ -118,7 +119,7 @@ def merge_scales(node: Node) -> Value | None:
         return None
     if not all(user.op in (ops.Round, RoundToBytes, ops.Clip) for user in node.output.consumers):
         return None
-    return _divided(x, scale) if _is_layer(x) else None
+    return _divided(x, scale) if _is_layer(x) and not Rounding.of(node).matters(node) else None
 
 
 @rule(lambda x, a, b: (x + a) + b)

@@ -73,7 +73,7 @@ def _unusual(node: Node) -> str | None:
     return not_computable(node)
 
 
-@lowering(ops.Resize, unless=(not_movable, data_dependent, _unusual), fuses=True)
+@lowering(ops.Resize, unless=(not_movable, data_dependent, _unusual), fuses=True, gaps=True)
 def _resize(node: Node, builder: Builder) -> None:
     x, scales = as_bits(builder.read(node.inputs[0])), _scales(node)
     order = memory_order(x)

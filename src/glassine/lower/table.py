@@ -31,13 +31,19 @@ class Lowering:
     fuses: bool
     """It writes its one output through `Builder.destination`, so the elementwise nodes after it can join its step."""
     backends: tuple[str, ...]
+    gaps: bool = False
+    """It can write a view with gaps, such as its part of a concatenation."""
 
 
 _table: dict[Op | type, list[Lowering]] = {}
 
 
 def lowering(
-    *ops: Op | type, unless: tuple[Obstacle, ...] = (), fuses: bool = False, backends: tuple[str, ...] = ()
+    *ops: Op | type,
+    unless: tuple[Obstacle, ...] = (),
+    fuses: bool = False,
+    backends: tuple[str, ...] = (),
+    gaps: bool = False,
 ) -> Callable[[F], F]:
     """Register a lowering, for all backends unless some are named. It is asked only about tensors of known rank.
 
@@ -46,7 +52,7 @@ def lowering(
 
     def register(emit: F) -> F:
         for op in ops:
-            _table.setdefault(op, []).append(Lowering(emit, unless, fuses, backends))
+            _table.setdefault(op, []).append(Lowering(emit, unless, fuses, backends, gaps))
         return emit
 
     return register

@@ -62,7 +62,7 @@ def _phases(taps: int, stride: int, gap: int, begin: int, size: Dim) -> list[_Ph
     return phases
 
 
-@lowering(ops.ConvTranspose, unless=(not_f32, unusual_weights, _not_fixed), fuses=True)
+@lowering(ops.ConvTranspose, unless=(not_f32, unusual_weights, _not_fixed), fuses=True, gaps=True)
 def _transposed_convolution(node: Node, builder: Builder) -> None:
     operands: Any = (*node.inputs, None)[:3]
     image, weights, bias = operands

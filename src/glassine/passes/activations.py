@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from glassine.ir import Node, Value
 from glassine.ops import Add, Clip, Div, Erf, Gelu, HardSigmoid, HardSwish, Mul, Pow, Sub, Tanh
+from glassine.passes.exactness import sensitive_reader
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
 
@@ -37,6 +38,8 @@ def fuse_activation(node: Node) -> Value | str | None:
     outer, inner = _expand(node.output, x, gate, _DEPTH), _expand(argument, x, gate, _DEPTH)
     if outer is None or inner is None:
         return None
+    if reader := sensitive_reader(node.output, poles=False):
+        return f"one operator would round differently on the way to {reader}"
 
     def equals(found: _Polynomial, wanted: _Polynomial) -> bool:
         tolerance = _TOLERANCE[x.dtype.bits]

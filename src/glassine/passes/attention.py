@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,22 @@ import numpy as np
 from glassine.dtypes import f32
 from glassine.ir import Node, Op, Value, composite
 from glassine.ir.op import INTERNAL
-from glassine.ops import Add, Div, IsNaN, MatMul, Mul, Reshape, Softmax, Transpose, Where
+from glassine.ops import Add, And, Div, IsNaN, MatMul, Mul, Not, Reshape, Softmax, Transpose, Where
 from glassine.rewrite import rule
-
-_ABSORBING = -1e30
-"""Adding this or less to a score leaves the number itself, so putting it in a score's place is adding it."""
 
 
 @composite(domain=INTERNAL)
 def FusedAttention(
-    q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, zero_dead_rows: bool = False
-) -> Value:
-    """softmax(scale · q k + mask) v, with `k` as `[..., depth, key]`; `zero_dead_rows` turns NaN weights into zeros."""
+    q: Value, k: Value, v: Value, bias: Value | None = None, keep: Value | None = None, *, scale: float,
+    zero_dead_rows: bool = False,
+) -> Value:  # fmt: skip
+    """softmax(scale · q k + bias) v, with `k` as `[..., depth, key]`.
+
+    Where `keep` is false, a score is the bias alone. `zero_dead_rows` turns NaN weights into zeros.
+    """
     scores = MatMul(q, k) * scale
-    weights = Softmax(scores if mask is None else scores + mask, axis=-1)
+    scores = scores if keep is None else Where(keep, scores, 0.0)
+    weights = Softmax(scores if bias is None else scores + bias, axis=-1)
     return MatMul(Where(IsNaN(weights), 0.0, weights) if zero_dead_rows else weights, v)
 
 
@@ -42,24 +45,44 @@ def fuse_attention(node: Node) -> Value | str | None:
     if not weights.has_one_use:
         return f"the result of {weights.producer} is needed elsewhere"
 
-    scores, scale, mask = _operands(softmax)[0], 1.0, None
+    scores = softmax.input(0)
+    chain: list[tuple[Node, Value]] = []
     while scores.has_one_use and scores.producer.op is not MatMul:
-        if (peeled := _scaled(scores)) is not None:
-            scores, scale = peeled[0], scale * peeled[1]
-        elif (masked := _masked(scores)) is not None:
-            term = masked[1] if scale == 1.0 else masked[1] * scale
-            scores, mask = masked[0], term if mask is None else term + mask
-        else:
+        peeled = _scaled(scores)
+        if (inner := peeled[0] if peeled else _masked(scores)) is None:
             return f"{scores.producer} stands between the scores and the softmax"
+        chain.insert(0, (scores.producer, inner))
+        scores = inner
     if not scores.has_one_use:
         return f"the result of {scores.producer} is needed elsewhere"
     factors = _operands(scores.producer)
     if min(factor.rank for factor in factors) < 2 or scores.shape[-2:] != weights.shape[-2:]:
         return "the mask enlarges the scores"
+    scale, bias, keep = _summarize(chain)
     for side in (0, 1):
         while (peeled := _scaled(factors[side])) is not None:
             factors[side], scale = peeled[0], scale * peeled[1]
-    return FusedAttention(*factors, v, mask, scale=scale, zero_dead_rows=cleaned is not None)
+    return FusedAttention(*factors, v, bias, keep, scale=scale, zero_dead_rows=cleaned is not None)
+
+
+def _summarize(chain: Sequence[tuple[Node, Value]]) -> tuple[float, Value | None, Value | None]:
+    """Return the scale, the bias and the kept places of a chain of nodes, each given with the scores that it reads.
+
+    The bias is what the chain makes of a score of zero. That is also what it gives where a Where replaces the score.
+    """
+    scale, zero = 1.0, np.zeros((), np.float32)
+    bias = keep = None
+    for node, scores in chain:
+        if (peeled := _scaled(node.output)) is not None:
+            scale *= peeled[1]
+        if node.op is Where:
+            kept = node.input(0) if node.input(1) is scores else Not(node.input(0))
+            keep = kept if keep is None else And(keep, kept)
+        if bias is None and node.op is Add:
+            bias = node.input(node.input(0) is scores)
+        elif bias is not None or node.op is Where:
+            bias = node.op(*((bias or zero) if x is scores else x for x in node.inputs))
+    return scale, bias, keep
 
 
 @rule(lambda x, flat, perm, full: Reshape(Transpose(Reshape(x, flat), perm=perm), full))
@@ -107,21 +130,14 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
     return None
 
 
-def _masked(value: Value) -> tuple[Value, Value] | None:
-    """Return the scores and an additive mask, if `value` adds one or puts a hugely negative number in."""
-    if value.producer.op is Add:
-        a, b = _operands(value.producer)
-        return (a, b) if _comes_from_product(a) else (b, a) if _comes_from_product(b) else None
-    if value.producer.op is Where:
-        keep, *choices = _operands(value.producer)
-        for side, choice in enumerate(choices):
-            if (low := _number(choice)) is not None and low <= _ABSORBING:
-                zero = np.zeros((), np.float32)
-                return choices[1 - side], Where(keep, *((choice, zero) if side == 0 else (zero, choice)))
-    return None
+def _masked(value: Value) -> Value | None:
+    """Return the scores, if `value` adds something to them or replaces some of them."""
+    node = value.producer
+    choices = _operands(node)[-2:] if node.op in (Add, Where) else []
+    return next((x for x in choices if _comes_from_product(x)), None)
 
 
-def _comes_from_product(value: Value, depth: int = 4) -> bool:
+def _comes_from_product(value: Value, depth: int = 6) -> bool:
     node = value.producer
     if not value.has_one_use or depth == 0 or node.op not in (MatMul, Add, Mul, Div, Where):
         return False

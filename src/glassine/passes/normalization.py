@@ -12,6 +12,7 @@ from glassine.ir import Node, Op, Value
 from glassine.ops import Add, Div, LayerNormalization, Mul, Pow, Reciprocal, ReduceMean, RMSNormalization, Sqrt, Sub
 from glassine.ops.common import Axes, integers
 from glassine.passes.algebra import is_all
+from glassine.passes.exactness import sensitive_reader
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
 
@@ -42,6 +43,8 @@ def fold_into_normalization(node: Node) -> Value | None:
             continue
         if not same_shape(y, node.output) or (row := _along_row(constant, y, norm.attributes["axis"])) is None:
             continue
+        if sensitive_reader(node.output):
+            return None
         if node.op is Mul and is_all(gain, 1) and x is not None and x.dtype is y.dtype:
             return norm.op(x, other if row is constant else row, **norm.attributes)
         if node.op is Add and norm.op is LayerNormalization:
@@ -64,6 +67,8 @@ def _normalize(result: Value, d: Value, variance: Value, epsilon: float) -> Valu
         return f"the result of {square.producer} is needed elsewhere too"
     if math.prod(row := cast(Axes, d.shape[axis:])) > _MAX_GAIN:
         return "a gain of ones for rows this long would take too much memory"
+    if reader := sensitive_reader(result, poles=False):
+        return f"one operator would round differently on the way to {reader}"
     gain: Any = np.ones(row, d.dtype.numpy)
     x, mean = d.producer.inputs if d.producer.op is Sub else (None, None)
     is_private = not d.exports and set(d.consumers) <= {square.producer, result.producer}

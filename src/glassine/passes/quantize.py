@@ -100,10 +100,26 @@ def _dynamic_product(layer: Node) -> Value:
 
 
 def _dynamic_convolution(layer: Node) -> Value:
+    """Each image has a scale of its own, so that none depends on the rest of a batch."""
     (x, _, bias), (w, scale) = _operands(layer), _quantized_weights(layer)
-    image, step, zero = ops.DynamicQuantizeLinear(x)
-    sums = ops.ConvInteger(image, w, zero, **layer.attributes)
-    return plus(cast(sums, f32) * along(step * scale, 1, x.rank), bias and along(bias, 1, x.rank))
+    axes = list(range(1, x.rank))
+    greatest = ops.ReduceMax(x, axes, keepdims=1)
+    if _is_rectified(x):
+        step, zero = greatest * (1 / 255) + _TINY, np.uint8(0)
+    else:
+        step, zero = ops.Max(greatest, -ops.ReduceMin(x, axes, keepdims=1)) * (1 / 127) + _TINY, np.uint8(128)
+    sums = ops.ConvInteger(ops.QuantizeLinear(x * (1.0 / step), np.float32(1), zero), w, zero, **layer.attributes)
+    factors = step * scale.reshape(-1, *[1] * (x.rank - 2))
+    return plus(cast(sums, f32) * factors, bias and along(bias, 1, x.rank))
+
+
+def _is_rectified(x: Value) -> bool:
+    """Say whether `x` is never negative, so that bytes need no sign for it."""
+    node = x.producer
+    if node.op in (ops.MaxPool, ops.AveragePool, ops.GlobalAveragePool):
+        return _is_rectified(node.input(0))
+    low = node.optional_input(1) if node.op is ops.Clip else None
+    return node.op is ops.Relu or (low is not None and low.constant is not None and bool(low.constant >= 0))
 
 
 def _static(layer: Node, low: float, high: float) -> Value:

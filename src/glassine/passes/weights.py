@@ -12,6 +12,7 @@ from glassine.ops import Add, BatchNormalization, Conv, ConvTranspose, Div, Gemm
 from glassine.ops.movement import pad_amounts
 from glassine.ops.shapes import permutation
 from glassine.passes.algebra import is_all
+from glassine.passes.exactness import are_whole, sensitive_reader
 from glassine.passes.folding import MAX_GROWTH
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
@@ -28,6 +29,11 @@ class _Affine:
     scale: np.ndarray | None
     shift: np.ndarray | None
 
+    @property
+    def is_exact_scale(self) -> bool:
+        """Whether scaling rounds nothing, as by powers of two."""
+        return self.scale is None or bool((np.abs(np.frexp(self.scale)[0]) % 0.5 == 0).all())
+
     def bias(self, before: np.ndarray | None, dtype: np.dtype) -> np.ndarray | None:
         """Return the bias that has this done to it."""
         if before is None:
@@ -42,7 +48,7 @@ def fold_into_weights(node: Node) -> Value | str | None:
     if (x := _variable(node)) is None:
         return None
     layer, bias = _layer_and_bias(x)
-    if layer is None or x.dtype not in (f32, f64, f16):
+    if layer is None or x.dtype not in (f32, f64):  # narrower weights would round, or underflow, where no node does
         return None
     if layer is x.producer and layer.op is MatMul and node.op in (Add, Sub):
         return None  # this is the layer's bias
@@ -55,6 +61,8 @@ def fold_into_weights(node: Node) -> Value | str | None:
         affine = _as_affine(node, x, 1 if layer.op in (Conv, ConvTranspose) else x.rank - 1)
         if affine is None or weights.rank < 2:
             return f"it does not scale and shift each channel of {layer} by a constant"
+        if reason := _rounding_matters(node, _filters(layer), affine.is_exact_scale):
+            return reason
         scaled: Value | np.ndarray = weights
         if affine.scale is not None:
             if not weights.has_one_use and weights.producer.attributes["value"].nbytes > MAX_GROWTH:
@@ -90,6 +98,8 @@ def fold_input_into_weights(node: Node) -> Value | str | None:
             return f"{step} does not scale and shift each channel by a constant"
         if affine.scale is not None and not weights.has_one_use and w.nbytes > MAX_GROWTH:
             return "its weights are shared"
+        if reason := _rounding_matters(node, w, affine.is_exact_scale and affine.shift is None):
+            return reason
         shifted = bias and bias.constant
         if affine.shift is not None:
             if node.attributes["auto_pad"].startswith("SAME") or any(node.attributes["pads"] or ()):
@@ -145,6 +155,22 @@ def fold_transpose_into_gemm(node: Node) -> Value | None:
         if inner.op is Transpose and permutation(inner.attributes["perm"], 2) == (1, 0):
             inputs[index], attributes[flag] = inner.inputs[0], int(not attributes[flag])
     return Gemm(*inputs, **attributes) if tuple(inputs) != node.inputs else None
+
+
+def _rounding_matters(result: Node, filters: np.ndarray, keeps_sums_exact: bool) -> str | None:
+    """Say why the model could tell that a fold moves a rounding, if it could."""
+    if not keeps_sums_exact and are_whole(filters):
+        return "the weights are whole numbers, whose sums must stay exact"
+    reader = sensitive_reader(result.output)
+    return f"the fold would move a rounding on the way to {reader}" if reader else None
+
+
+def _filters(layer: Node) -> np.ndarray:
+    """Return the weights with the outputs along the first axis."""
+    weights = layer.input(1).array
+    if layer.op is Conv or layer.attributes.get("transB"):
+        return weights
+    return np.moveaxis(weights, 1 if layer.op is ConvTranspose else -1, 0)
 
 
 def _variable(node: Node) -> Value | None:
