@@ -1,25 +1,13 @@
-"""A quick slice of the random models. `python tests/conformance/random_models.py FIRST COUNT` tries more."""
+"""A quick slice of the random models. `make fuzz` tries more."""
 
-import numpy as np
-import onnx.parser
 import pytest
-from conformance.random_models import check, differences, generate
+from generator.cases import generate
+from generator.report import report
+from generator.shrink import shrink
+from generator.trial import check
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_compiled_model_agrees_with_the_reference(seed):
-    if report := check(seed):
-        pytest.fail(report, pytrace=False)
-
-
-def test_a_seed_always_gives_the_same_model():
-    assert generate(7)[0] == generate(7)[0] != generate(8)[0]
-
-
-def test_only_a_value_on_a_step_may_fall_either_way():
-    model = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["" : 17]> step (float[2] x) => (float[2] y) { y = Floor(x) }
-    """)
-    feed, expected = {"x": np.array([2, 2.5], "f")}, {"y": np.array([2, 2], "f")}
-    assert not list(differences(model, feed, {"y": np.array([1, 2], "f")}, expected))
-    assert list(differences(model, feed, {"y": np.array([2, 1], "f")}, expected))
+@pytest.mark.parametrize("seed", range(300))
+def test_a_random_model_keeps_the_promise_about_numbers(seed):
+    if failure := check(case := generate(seed)):
+        pytest.fail(report(seed, *shrink(case, failure, check)), pytrace=False)

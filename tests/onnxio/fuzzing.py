@@ -24,7 +24,7 @@ if __name__ == "__main__":
         import glassine.onnxio
         import glassine.passes
 
-from conformance.random_models import generate
+from generator.cases import plain_case
 
 import glassine
 
@@ -69,7 +69,7 @@ Scale <factor> (x) => (y) { k = Constant <value_float: float = @factor> () y = M
 
 def originals(count):
     """Return small valid models, as bytes."""
-    models = [onnx.parser.parse_model(NESTED), *(generate(seed)[0] for seed in range(count))]
+    models = [onnx.parser.parse_model(NESTED), *(plain_case(seed).model for seed in range(count))]
     return [data for model in models if len(data := model.SerializeToString()) < 4096]
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from conformance import node_suite
-from conformance.random_models import distance, generate, tolerance
+from generator.cases import plain_case
+from generator.judge import distance, tolerance
 from onnxio.files import in_glassine, in_onnxruntime, op_types, parse, written
 from support import assert_same_outputs, random_array
 
@@ -141,7 +142,8 @@ def test_a_graph_from_no_file_gets_a_newer_opset_only_if_it_needs_one():
 
 @pytest.mark.parametrize("seed", range(120))
 def test_a_random_model_keeps_its_results_in_other_opsets(seed):
-    model, (feed, *_) = generate(seed)
+    case = plain_case(seed)
+    model, feed = case.model, case.feeds[0]
     graph, expected = glassine.optimize(onnxio.read(model)), in_onnxruntime(model, feed)
     assert len(op_types(written(graph))) <= len(op_types(model))
     for opset in (None, 11 + seed % 13):

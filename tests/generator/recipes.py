@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from conformance.model_builder import Tensor, code, is_static, require
+
+from generator.builder import Tensor, code, is_static, require
 
 RECIPES = []
 INTEGERS = ("int32", "int64")

@@ -1,0 +1,1 @@
+"""Seeded random models that look for trouble. `python -m generator --help` says how to run them at length."""
