@@ -84,7 +84,7 @@ def are_whole(filters: np.ndarray) -> bool:
     """
     if not filters.size:
         return False
-    firsts = filters[(slice(None), *[0] * (filters.ndim - 1))]
+    firsts = filters.T[(0,) * (filters.ndim - 1)]
     candidates = filters[firsts == np.rint(firsts)]
     rows = candidates.reshape(len(candidates), filters[0].size)
     if ((rows == np.rint(rows)).all(1) & rows.any(1)).any():
