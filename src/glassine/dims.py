@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -172,6 +173,15 @@ def as_symbol(dim: Dim | None) -> Symbol | None:
     return atom if isinstance(atom, Symbol) else None
 
 
+def fixed(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """Return `dims`, which must all be numbers."""
+    numbers = []
+    for dim in dims:
+        assert not isinstance(dim, Expr), f"{dim} is known only at run time"
+        numbers.append(dim)
+    return tuple(numbers)
+
+
 def symbols_of(*dims: Dim) -> tuple[Symbol, ...]:
     """Return the symbols that `dims` mention, each once."""
     atoms = (atom for dim in dims if isinstance(dim, Expr) for product, _ in dim.terms for atom in product)
@@ -267,12 +277,21 @@ def stretch(*dims: Dim) -> Dim:
     return Apply("stretch", tuple(sorted(parts, key=_key)), 0, max(bounds(part)[1] for part in parts)).dim
 
 
+def float_product(a: Dim, b: Dim) -> Dim:
+    """Return `a * b` as float32 arithmetic gives it: each factor, and the result, is rounded to 24 bits."""
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        return _round_to_float(_round_to_float(a) * _round_to_float(b))
+    low, high = bounds(a * b)
+    return Apply("float_product", (a, b), 2 * min(low, 0), 2 * max(high, 0)).dim
+
+
 OPERATIONS: dict[str, Callable[..., Dim]] = {
     "floordiv": lambda a, b: 0 if b == 0 else floordiv(a, b),
     "min": minimum,
     "max": maximum,
     "if_zero": if_zero,
     "stretch": stretch,
+    "float_product": float_product,
 }
 
 
@@ -304,6 +323,10 @@ def substitute(dim: Dim, known: Mapping[Any, Dim]) -> Dim:
 def estimate(dim: Dim, typical: int = 64) -> int:
     """Guess `dim` for a cost model, taking every symbol to be `typical`."""
     return int(substitute(dim, dict.fromkeys(symbols_of(dim), typical)))  # type: ignore[arg-type]
+
+
+def _round_to_float(number: int) -> int:
+    return int(struct.unpack("f", struct.pack("f", number))[0])
 
 
 def _is_dim(candidate: object) -> bool:

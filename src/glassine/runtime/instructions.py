@@ -9,7 +9,7 @@ from __future__ import annotations
 from enum import IntEnum, auto
 
 from glassine import dims
-from glassine.dtypes import i64, u8
+from glassine.dtypes import f32, i64, u8
 from glassine.jit import Number, Tensor, at_least, at_most, cases, clamp, select, variable, when
 from glassine.jit.control import call, forever, give
 from glassine.jit.launch import routine
@@ -55,6 +55,7 @@ class Opcode(IntEnum):
     CALL = auto()  # the function at a, with the frame and the address of register b; stops unless it gives 0
     POLL = auto()  # stops if the run is cancelled or late, or Python is due a look at its signals
     MARK = auto()  # logs the time if there is a log; stops if a is not 0 or the log is full
+    FLOAT_PRODUCT = auto()  # a = b * c, computed in float32; stops on overflow
 
 
 class Fixed(IntEnum):
@@ -140,6 +141,10 @@ def interpret(address: Number, start: Number) -> None:
                 case Opcode.DIVIDE:
                     stop_if((r[b] == -(1 << 63)) & (r[c] == -1))
                     r[a] = _floor_divide(r[b], r[c])
+                case Opcode.FLOAT_PRODUCT:
+                    product = r[b].to(f32) * r[c].to(f32)
+                    stop_if(abs(product) >= 2.0**63)
+                    r[a] = product.to(i64)
                 case Opcode.MINIMUM:
                     r[a] = at_most(r[b], r[c])
                 case Opcode.MAXIMUM:

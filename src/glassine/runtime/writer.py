@@ -20,7 +20,13 @@ from glassine.runtime.program import Grow, Request
 Listing = list[tuple[Opcode | None, tuple[int, ...], Request | None]]
 """Instructions before they have positions. One with no opcode places a label."""
 
-_OPCODES = {"floordiv": Opcode.DIVIDE, "min": Opcode.MINIMUM, "max": Opcode.MAXIMUM, "if_zero": Opcode.IF_ZERO}
+_OPCODES = {
+    "floordiv": Opcode.DIVIDE,
+    "min": Opcode.MINIMUM,
+    "max": Opcode.MAXIMUM,
+    "if_zero": Opcode.IF_ZERO,
+    "float_product": Opcode.FLOAT_PRODUCT,
+}
 
 
 @dataclass(eq=False)
