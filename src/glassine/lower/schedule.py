@@ -9,7 +9,7 @@ from typing import Any
 
 from glassine import dims
 from glassine.dims import Symbol
-from glassine.dtypes import TensorType, Type
+from glassine.dtypes import TensorType, Type, string
 from glassine.guards import Guard
 from glassine.ir import Constant, Graph, Input, Node, Value, evaluate, order
 from glassine.jit import Tensor
@@ -29,7 +29,8 @@ def schedule(graph: Graph, shared: Shared, declared: Sequence[Type | None]) -> P
     ]
     for value, name, given in zip(graph.inputs, names, declared):
         builder.held[value] = name
-        if value.type != given:  # guards have shown its sizes to be simpler ones
+        # Guards may have shown its sizes to be simpler ones. Strings have no bytes to view, and only NumPy reads them.
+        if value.type != given and value.dtype is not string:
             view = Tensor.dense(name, value.dtype, value.shape)
             builder.held[value] = builder.add_slot(name, Slot(plain(value.type), view=view, origins=value.origins))
     emit(graph, builder)
