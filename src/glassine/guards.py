@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glassine import dims
@@ -38,6 +38,11 @@ class Guard:
     def symbols(self) -> tuple[dims.Symbol, ...]:
         """The symbols that the condition depends on."""
         return dims.symbols_of(self.left, self.right)
+
+    def substitute(self, known: Mapping[Any, Dim]) -> Guard:
+        """Return this guard with each atom in `known` replaced."""
+        left, right, *shown = (dims.substitute(size, known) for size in (self.left, self.right, *self.shown))
+        return replace(self, left=left, right=right, shown=tuple(shown))
 
     def explain(self, known: Mapping[Any, Dim]) -> str:
         """Describe the failure, given the values of the symbols."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +10,6 @@ from glassine import dims
 from glassine.dims import Dim, Symbol
 from glassine.dtypes import TensorType
 from glassine.errors import OptionError, ShapeError, did_you_mean
-from glassine.guards import Guard
 from glassine.ir.clone import clone
 from glassine.ir.graph import Graph, Value
 from glassine.ir.infer import infer
@@ -90,17 +88,12 @@ def _substitute(graph: Graph, known: Mapping[Symbol, Dim]) -> Graph:
         if isinstance(value.type, TensorType):
             value.type = value.type.substitute(known)
     graph.facts.equal.clear()  # they were derived for the old symbols
-    graph.guards = [_substitute_guard(guard, known) for guard in graph.guards]
+    graph.guards = [guard.substitute(known) for guard in graph.guards]
     for guard in graph.guards:
         if isinstance(guard.violation, int) and guard.violation and not guard.assumed:
             raise ShapeError(guard.explain(known))
     graph.guards = [guard for guard in graph.guards if guard.violation != 0]
     for region in (region for node in graph.walk() for region in node.regions):
-        region.guards = [_substitute_guard(guard, known) for guard in region.guards]
+        region.guards = [guard.substitute(known) for guard in region.guards]
     infer(graph)
     return graph
-
-
-def _substitute_guard(guard: Guard, known: Mapping[Symbol, Dim]) -> Guard:
-    left, right, *shown = (dims.substitute(size, known) for size in (guard.left, guard.right, *guard.shown))
-    return replace(guard, left=left, right=right, shown=tuple(shown))

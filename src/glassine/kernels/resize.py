@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from glassine.dims import Dim
-from glassine.dtypes import f64
+from glassine.dtypes import f32, f64, i64
 from glassine.jit import In, Number, Tensor, at_least, clamp, kernel, lanes, number, parallel, select
+from glassine.jit.math import floor
 from glassine.kernels.formula import Destination
 from glassine.kernels.traversal import spans
 
@@ -23,6 +24,19 @@ class Line:
     rise: Dim
     base: Dim
     run: Dim
+
+
+@dataclass(frozen=True)
+class FloatLine:
+    """Output position `o` lies at (o + before) / scale - after in the input, computed in float32."""
+
+    scale: float
+    before: float
+    after: float
+    is_centred: bool
+    """Whether the line is shifted so that the middle of the output meets the middle of the input."""
+    rounds_up_above: float
+    """The fraction of a coordinate above which the next element is the nearest."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,23 @@ def tabulate(taps: Taps, size: Dim, line: Line, shape: Filter | None) -> None:
         total = functools.reduce(operator.add, weights)
         for tap, weight in enumerate(weights):
             taps.weights[tap, o] = weight / select(total == 0.0, 1.0, total)
+
+
+@kernel
+def tabulate_nearest(taps: Taps, size: Dim, line: FloatLine, moves: Dim) -> None:
+    """Fill the table of nearest elements for an axis of `size`. If `moves` is zero, each position reads its own."""
+    output = taps.indices.shape[1]
+    for o in parallel(output, cost=20):
+        position, scale = number(o).to(f32), number(line.scale, f32)
+        if line.is_centred:
+            length = number(size).to(f32)
+            offset = length * 0.5 * (1.0 - number(output).to(f32) / (scale * length))
+            place = (offset.to(f64) + (position.to(f64) + line.before) / scale.to(f64) - line.after).to(f32)
+        else:
+            place = (position + line.before) / scale - line.after
+        left = floor(place)
+        nearest = left.to(i64) + (place - left > line.rounds_up_above).to(i64)
+        taps.indices[0, o] = clamp(select(number(moves) == 0, number(o), nearest), 0, size - 1)
 
 
 def _product(weights: Any) -> Any:

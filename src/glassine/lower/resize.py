@@ -9,14 +9,15 @@ from glassine.dims import Dim
 from glassine.dtypes import i64
 from glassine.ir import Node
 from glassine.jit import Tensor
+from glassine.jit.launch import Launch
 from glassine.kernels.elementwise import as_bits, memory_order
 from glassine.kernels.formula import Destination
-from glassine.kernels.resize import Filter, Line, Taps, resample, tabulate
+from glassine.kernels.resize import Filter, FloatLine, Line, Taps, resample, tabulate, tabulate_nearest
 from glassine.kernels.traversal import coalesce_around
 from glassine.lower.builder import Builder
 from glassine.lower.movement import send
 from glassine.lower.table import data_dependent, lowering, not_computable, not_movable
-from glassine.ops.nn.resize import axis_scales
+from glassine.ops.nn.resize import PIXEL_CENTRES, ROUNDS_UP_ABOVE, axis_scales, picks_in_float32, stored_scales
 
 _MOST_READS = 16
 """Axes are resampled together while an element of the result takes no more reads than this, and else in turn."""
@@ -56,6 +57,33 @@ def _line(node: Node, size: Dim, output: Dim, p: Dim, q: Dim) -> Line:
     return Line(rise, base, dims.maximum(run, 1))
 
 
+def _growth(node: Node, stored: dict[int, float]) -> Dim:
+    """Return a size that is zero if the `stored` scales are too close to 1 to change the shape. Resize then copies."""
+    if not stored:
+        return 1
+    x, y = node.input(0), node.output
+    if any(scale <= 0.5 or scale >= 2 for scale in stored.values()):
+        return 1
+    return sum((y.shape[axis] - x.shape[axis]) * (1 if scale > 1 else -1) for axis, scale in stored.items())
+
+
+def _tabulate(node: Node, axis: int, taps: Taps, shape: Filter | None, p: Dim, q: Dim) -> Launch:
+    """Return the launch that fills the tables of an axis that grows by p / q."""
+    size, output, attributes = node.input(0).shape[axis], node.output.shape[axis], node.attributes
+    scales = node.optional_input(2)
+    stored = stored_scales(scales and scales.constant, node.output.rank, attributes["axes"])
+    moves = _growth(node, stored)
+    if not stored or not picks_in_float32(stored[axis], **attributes):
+        line = _line(node, size, output, dims.if_zero(moves, 1, p), dims.if_zero(moves, 1, q))
+        return tabulate.launch(taps, size, line, shape)
+    transformation = attributes["coordinate_transformation_mode"]
+    if transformation == "pytorch_half_pixel":
+        moves = dims.if_zero(output - 1, 0, moves)  # a lone position reads the first element
+    is_centred, threshold = transformation == "half_pixel_symmetric", ROUNDS_UP_ABOVE[attributes["nearest_mode"]]
+    rounded = FloatLine(stored[axis], *PIXEL_CENTRES[transformation], is_centred, threshold)
+    return tabulate_nearest.launch(taps, size, rounded, moves)
+
+
 def _unusual(node: Node) -> str | None:
     if node.attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
         return "it has no kernel for tf_crop_and_resize"
@@ -83,7 +111,7 @@ def _resize(node: Node, builder: Builder) -> None:
     for place, axis in enumerate(order):
         if axis not in scales:
             continue
-        size, output, shape = x.shape[place], y.shape[place], _filter(node, *scales[axis])
+        output, shape = y.shape[place], _filter(node, *scales[axis])
         count = 1 if shape is None else 2 * shape.reach
         if tables and reads * count > _MOST_READS:
             between = builder.temporary(x.dtype, *y.shape[:place], *x.shape[place:])
@@ -91,7 +119,7 @@ def _resize(node: Node, builder: Builder) -> None:
             x, tables, reads = between, {}, 1
         weights = builder.temporary(x.dtype, count, output) if shape else None
         tables[place] = Taps(builder.temporary(i64, count, output), weights)
-        builder.launch(tabulate.launch(tables[place], size, _line(node, size, output, *scales[axis]), shape))
+        builder.launch(_tabulate(node, axis, tables[place], shape, *scales[axis]))
         reads *= count
     if tables:
         _resample(x, tables, y, builder)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from ops.nn.harness import Fixed, check, random, run
+from ops.nn.harness import Fixed, check, model_of, random, run
+from ops.peer import check_model
 
 from glassine import dims, ops
 from glassine.dtypes import f32
@@ -48,6 +49,34 @@ def test_ties_are_exact(nearest_mode, middle):
 def test_constant_scales_keep_sizes_symbolic():
     graph = trace(lambda x: ops.Resize(x, None, np.float32([2, 0.5, 0.7])), x=f32["a", "b", 10])
     assert graph.outputs["y"].shape == (2 * dims.symbol("a"), dims.symbol("b") // 2, 7)
+
+
+def check_scale(scale, sizes, opset=19, name="Resize", symbolic=True, **attributes):
+    scales = Fixed([1, 1, 1, scale], np.float32)
+    feeds = [{"x0": np.arange(size, dtype=np.float32).reshape(1, 1, 1, size)} for size in sizes]
+    inputs = (feeds[0]["x0"], *[None] * (opset > 10), scales)
+    model, _ = model_of(name, inputs, opset=opset, symbolic=symbolic, **attributes)
+    check_model(model, *feeds, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(("scale", "size"), [(224 / 706, 706), (0.7, 10), (1.05, 10), (13 / 11, 11), (1 / 41, 41 * 3)])
+def test_sizes_are_floored_from_a_float32_product(mode, scale, size):
+    check_scale(scale, [size], symbolic=False, mode=mode)
+    check_scale(scale, [size, size + 1, 2 * size, 3 * size, 10 * size], mode=mode)
+
+
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("nearest_mode", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("scale", [7 / 6, 2.4, 7 / 33, 0.6])
+def test_a_rounded_scale_picks_the_neighbours_that_onnx_runtime_does(transformation, nearest_mode, scale):
+    check_scale(scale, [5, 11, 142, 195], coordinate_transformation_mode=transformation, nearest_mode=nearest_mode)
+
+
+@pytest.mark.parametrize(("name", "opset", "scale"), [("Upsample", 9, 13 / 11), ("Resize", 10, 224 / 706)])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_older_versions_floor_alike(name, opset, scale, mode):
+    check_scale(scale, [11, 55, 706], opset, name, mode=mode)
 
 
 def test_empty_axes():

@@ -1,4 +1,9 @@
-"""Resize. Source coordinates are exact fractions, so a tie between two neighbours is always seen as one."""
+"""Resize.
+
+Source coordinates are exact fractions, so a tie between two neighbours is always seen as one. The exception is a scale
+that float32 had to round, such as 0.7: the size, and which neighbour is nearest, then depend on how the arithmetic
+rounds, and both are computed in float32 as ONNX Runtime does.
+"""
 
 from __future__ import annotations
 
@@ -33,8 +38,23 @@ _NEAREST = {  # of the coordinate n / d
     "ceil": lambda n, d: (n + d - 1) // d,
 }
 
-_SYMBOLIC_TERMS = 1 << 14
-"""A scale whose fraction has greater terms could overflow 64 bits when it multiplies a symbolic size."""
+_SYMBOLIC_TERMS = 1 << 48
+"""A scale whose fraction has greater terms does not multiply a symbolic size: that could overflow 64 bits."""
+
+_EXACT_DENOMINATOR = 16
+"""Multiples of one over this are exact scales: float32 gives the same sizes for them, up to a million."""
+
+PIXEL_CENTRES = {
+    "half_pixel": (0.5, 0.5),
+    "half_pixel_symmetric": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "asymmetric": (0.0, 0.0),
+    "tf_half_pixel_for_nn": (0.5, 0.0),
+}
+"""`(before, after)` in the coordinate `(o + before) / scale - after`."""
+
+ROUNDS_UP_ABOVE = {"round_prefer_floor": 0.5 + 1e-6, "round_prefer_ceil": 0.5 - 1e-6, "floor": 1.0, "ceil": 0.0}
+"""The fraction above which a float32 coordinate takes the next element. Within 1e-6 of a half is a tie."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +71,49 @@ class Samples:
 
 def exact_scale(scale: float) -> Fraction:
     """Return a simple fraction that rounds to the float32 `scale`: what 0.7 or 224 / 375 stood for before rounding."""
-    if not 0 < scale < math.inf:
-        raise ShapeError(f"its scales must be positive, not {scale}")
-    stored = Fraction(float(scale))
+    stored = _stored_scale(scale)
     simpler = (stored.limit_denominator(10**digits) for digits in range(7))
     return next((fraction for fraction in simpler if np.float32(float(fraction)) == np.float32(scale)), stored)
+
+
+def stored_scales(scales: np.ndarray | None, rank: int, axes: Sequence[int] | None) -> dict[int, float]:
+    """Return the entries of the input `scales` by axis, or none if it is left out or empty."""
+    return {} if scales is None else dict(zip(_named_axes(axes, rank), scales.ravel().tolist()))
+
+
+def is_rounded(scale: float) -> bool:
+    """Say whether sizes and nearest neighbours are computed from this stored scale in float32."""
+    return _stored_scale(scale).denominator > _EXACT_DENOMINATOR
+
+
+def picks_in_float32(scale: float, *, mode: str, coordinate_transformation_mode: str, **_: Any) -> bool:
+    """Say whether a Resize with these attributes finds neighbours by dividing by `scale` in float32."""
+    divides = coordinate_transformation_mode not in ("align_corners", "tf_crop_and_resize")
+    return mode == "nearest" and divides and is_rounded(scale)
+
+
+def _stored_scale(scale: float) -> Fraction:
+    if not 0 < scale < math.inf:
+        raise ShapeError(f"its scales must be positive, not {scale}")
+    return Fraction(float(scale))
+
+
+def _nearest_in_float32(
+    size: int, output: int, scale: float, *, coordinate_transformation_mode: str, nearest_mode: str, **_: Any
+) -> Samples:
+    """Like `resize_samples`, where `picks_in_float32`."""
+    o, factor = np.arange(output, dtype=np.float32), np.float32(scale)
+    if coordinate_transformation_mode == "half_pixel_symmetric" and output:
+        offset = np.float32(size) / 2 * (1 - np.float32(output) / (factor * np.float32(size)))
+        place = (offset + (o.astype(float) + 0.5) / factor - 0.5).astype(np.float32)
+    elif coordinate_transformation_mode == "pytorch_half_pixel" and output == 1:
+        place = o
+    else:
+        before, after = PIXEL_CENTRES[coordinate_transformation_mode]
+        place = (o + before) / factor - after
+    left = np.floor(place)
+    nearest = left.astype(np.int64) + (place - left > np.float32(ROUNDS_UP_ABOVE[nearest_mode]))
+    return Samples(np.clip(nearest, 0, size - 1)[:, None], np.ones((output, 1)), np.zeros(output, bool))
 
 
 def resize_samples(
@@ -133,17 +191,23 @@ def resized_axes(
     """Return the samples of each axis that a Resize with these inputs and attributes changes."""
     named = _named_axes(axes, len(shape))
     before = [shape[axis] for axis in named]
-    if scales is not None and scales.size:
-        factors = [exact_scale(scale) for scale in scales.tolist()]
-        after = [math.floor(size * factor) for size, factor in zip(before, factors)]
+    stored = stored_scales(scales, len(shape), axes)
+    crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if stored:
+        factors = [exact_scale(scale) for scale in stored.values()]
+        after = list(dims.fixed(map(_scaled, before, stored.values())))
+        if after == before and not crops:
+            return {}
     else:
         assert sizes is not None
         after, factors = _fitted(before, sizes.tolist(), keep_aspect_ratio_policy)
     regions = [(0.0, 1.0)] * len(named)
-    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" and roi is not None and roi.size:
+    if crops and roi is not None and roi.size:
         regions = list(zip(*roi.astype(float).reshape(2, -1).tolist()))
     return {
-        axis: resize_samples(size, output, factor, region, **attributes)
+        axis: _nearest_in_float32(size, output, stored[axis], **attributes)
+        if stored and picks_in_float32(stored[axis], **attributes)
+        else resize_samples(size, output, factor, region, **attributes)
         for axis, size, output, factor, region in zip(named, before, after, factors, regions)
         if (output, factor, region) != (size, 1, (0, 1))
     }
@@ -214,7 +278,7 @@ def Resize(
         after = _sized(before, sizes, keep_aspect_ratio_policy)
     elif scales is not None:
         require_shape(scales, "scales", len(named))
-        factors = [None] * len(named) if scales.constant is None else map(exact_scale, scales.constant.tolist())
+        factors = [None] * len(named) if scales.constant is None else scales.constant.tolist()
         after = [_scaled(size, factor) for size, factor in zip(before, factors)]
     else:
         raise SchemaError("it needs either scales or sizes")
@@ -252,10 +316,14 @@ def _named_axes(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     return normalize_axes(axes or range(rank), rank)
 
 
-def _scaled(size: Dim, factor: Fraction | None) -> Dim:
-    if factor is None or not (isinstance(size, int) or max(factor.as_integer_ratio()) <= _SYMBOLIC_TERMS):
+def _scaled(size: Dim, scale: float | None) -> Dim:
+    """Return floor(size * scale), where `None` is a scale that depends on data."""
+    if scale is None:
         return fresh()
-    return size * factor.numerator // factor.denominator
+    p, q = _stored_scale(scale).as_integer_ratio()
+    if not isinstance(size, int) and max(p, q) > _SYMBOLIC_TERMS:
+        return fresh()
+    return (dims.float_product(size, p) if is_rounded(scale) else size * p) // q
 
 
 def _sized(before: Sequence[Any], sizes: TensorType, policy: str) -> Sequence[Dim]:
@@ -263,9 +331,9 @@ def _sized(before: Sequence[Any], sizes: TensorType, policy: str) -> Sequence[Di
         require_shape(sizes, "sizes", len(before))
         if sizes.constant is None or not all(isinstance(size, int) for size in before):
             return [fresh() for _ in before]
-    wanted: Any = listed_sizes(sizes, "sizes", len(before))
+    wanted = listed_sizes(sizes, "sizes", len(before))
     if policy != "stretch":
-        return _fitted(before, wanted, policy)[0]
+        return _fitted(before, dims.fixed(wanted), policy)[0]
     for size, output in zip(before, wanted):
         if size != output and sizes.sizes is not None:  # otherwise this is checked when the sizes are known
             require_equal(dims.if_zero(size, output, 0), 0, "an empty axis cannot be resized to {}", output)
