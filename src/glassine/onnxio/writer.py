@@ -118,9 +118,11 @@ class _Writer:
         for value, source in zip(region.inputs[len(own) :], owner.inputs[len(owner.inputs) - region.captures :]):
             self.names[value] = self.names[source]  # type: ignore[index]
         outputs: list[str] = []
+        passable = own[1:] if owner.op.name == "Loop" else own
         for name, value in region.outputs.items():
             # A value from outside, and one that is output twice, takes a copy.
-            passes_through = value in own and self.names[value] not in outputs
+            # So does a Loop's counter, which ONNX Runtime would go on counting in after it was stacked or carried.
+            passes_through = value in passable and self.names[value] not in outputs
             outputs.append(self.names[value] if passes_through else names.claim(name))
             self.names.setdefault(value, outputs[-1])
         result = self.graph(region, names, outputs, is_main=False)

@@ -77,7 +77,7 @@ def _exported(t: Type | None, inner: set[Symbol]) -> Type | None:
         return not inner.isdisjoint(dims.symbols_of(size))
 
     if not isinstance(t, TensorType):
-        element: Any = t
+        element: Type | None = t
         while element is not None and not isinstance(element, TensorType):
             element = element.element
         return _shapeless(t) if element is not None and any(map(is_hidden, element.known_shape or ())) else t
@@ -199,8 +199,8 @@ def _stack(rows: list[np.ndarray], axis: int, result: Value, inputs: Sequence[An
 
 
 def _counter_shape(body: Graph, index: int) -> Axes:
-    """The iteration number and the condition are scalars, unless the body declares them with the shape [1]."""
-    return (1,) if body.inputs[index].has_shape and body.inputs[index].shape == (1,) else ()
+    """The iteration number and the condition are scalars, unless the body declares them with one axis."""
+    return (1,) if body.inputs[index].has_shape and body.inputs[index].rank == 1 else ()
 
 
 @op(dtypes={"trips": INDICES, "condition": BOOLEAN})
@@ -217,7 +217,10 @@ def Loop(
         raise GraphError("its body must take the iteration number, the condition, and each carried or captured value")
     limit = _setting(trips, "the trip count")
     starts = 1 if condition is None else _setting(condition, "the condition")
-    counters = [i64[_counter_shape(body, 0)], TensorType.of(np.ones(_counter_shape(body, 1), bool))]
+    # A body that declares no rank for its condition gets that of the loop's.
+    inherits = not body.inputs[1].has_shape and _ranks([condition]) == [1]
+    going = TensorType.of(np.ones((1,) if inherits else _counter_shape(body, 1), bool))
+    counters = [i64[_counter_shape(body, 0)], going]
     carried, (again, *results) = _settle(body, [*counters, *values], range(2, 2 + count), 1)
     if again is not None and (not isinstance(again, TensorType) or again.dtype is not boolean):
         raise ShapeError(f"the first output of its body must be a condition, not {again}")
