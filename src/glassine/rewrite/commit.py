@@ -18,7 +18,7 @@ from glassine.ir import Constant, Input, Node, Origin, Value
 from glassine.ir.order import has_side_effects
 from glassine.ir.sizes import complexity
 from glassine.rewrite.driver import Visit, tells_more
-from glassine.rewrite.edit import erase, is_needed, origins_within, wait_for
+from glassine.rewrite.edit import erase, is_needed, origins_within, restate_guards, wait_for
 from glassine.rewrite.report import ConvergenceError
 
 _REPEATS = 32
@@ -98,6 +98,7 @@ def _commit(root: Node, replacements: Sequence[Value | None], visit: Visit) -> N
     new_nodes = [node for node in built if node.graph is not None and node.op is not Constant]
     visit.graph.guards += [guard for node in dead for guard in node.guards]
     lost = {symbol for node in erased for symbol in node.symbols}
+    restate_guards(visit.graph, pairs, lost)
     for (old, new), users in zip(pairs, readers):
         if new.producer in built:
             new.producer.name = new.producer.name or root.name

@@ -20,6 +20,7 @@ from glassine.dims import Symbol
 from glassine.dtypes import TensorType, Type
 from glassine.errors import GlassineError, GraphError, OptionError, PassError
 from glassine.ir import Constant, Graph, Node, Op, Origin
+from glassine.ir.order import has_side_effects
 from glassine.rewrite import edit
 from glassine.rewrite.report import ConvergenceError, NearMiss, Report, Rewrite
 
@@ -149,6 +150,7 @@ class Visit:
         self._stale: set[Node] = set()
         self._retype: list[tuple[int, int, Node]] = []  # a heap of the stale nodes whose visit is past
         self._lost: set[Symbol] = set()
+        self._live: dict[Node, None] = {}  # the nodes that the results depended on when the drive began
 
     @property
     def name(self) -> str:
@@ -226,6 +228,8 @@ class Visit:
     def drive(self) -> None:
         """Run the rounds. Only the driver calls this."""
         guards = len(self.graph.guards)
+        self._live = _live_nodes(self.graph) if any(node.guards for node in self.graph.nodes) else {}
+        edits = self.report.edits
         self.graph.listeners.append(self._on_edit)
         try:
             with ir.building(self.graph):
@@ -234,6 +238,8 @@ class Visit:
             self.graph.listeners.remove(self._on_edit)
             unvisited = [node for node in self.graph.nodes if node not in self._visited]
             self.report.unvisited += unvisited
+            if self.report.edits != edits:
+                self._keep_bypassed_guards()
             if self._lost or len(self.graph.guards) > guards:
                 self._tidy_guards()
         if unvisited and self._run.sweep:
@@ -356,6 +362,9 @@ class Visit:
         self._awaited.pop(node, None)
         if node.graph is not self.graph:
             self._lost.update(node.symbols)
+            if node in self._live:
+                del self._live[node]
+                self.graph.guards += node.guards
             return
         if node not in self._position:
             self._position[node] = len(self._position)
@@ -382,6 +391,12 @@ class Visit:
             if tells_more(value.type, before):
                 self.retype(value.consumers)
 
+    def _keep_bypassed_guards(self) -> None:
+        """Keep the guards of the nodes that passes have cut off from the results without erasing them."""
+        if guarded := [node for node in self._live if node.guards]:
+            live = _live_nodes(self.graph)
+            self.graph.guards += [guard for node in guarded if node not in live for guard in node.guards]
+
     def _tidy_guards(self) -> None:
         """Keep each guard once, and none on a size that no node measures any more."""
         lost = self._lost.difference(symbol for node in self.graph.nodes for symbol in node.symbols)
@@ -406,6 +421,18 @@ def tells_more(new: Type | None, old: Type | None) -> bool:
     if new.contents is None or old.contents is None or new.constant is not None:
         return new.contents is not None or old.contents is not None
     return bool(new.contents.tolist() != old.contents.tolist())
+
+
+def _live_nodes(graph: Graph) -> dict[Node, None]:
+    """Return the nodes that the outputs and side effects depend on. Unlike `ir.order`, it accepts a cycle."""
+    pending = [value.producer for value in graph.outputs.values()]
+    pending += filter(has_side_effects, graph.nodes)
+    live: dict[Node, None] = {}
+    while pending:
+        if (node := pending.pop()) not in live:
+            live[node] = None
+            pending += node.predecessors
+    return live
 
 
 def _size(graph: Graph, depth: int) -> int:

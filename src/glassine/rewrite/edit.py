@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
+from glassine import dims
 from glassine.errors import GraphError
-from glassine.ir import Input, Node, Origin, Value
+from glassine.ir import Graph, Input, Node, Origin, Value
 from glassine.ir.order import has_side_effects
 
 
@@ -21,6 +21,8 @@ def isolate(node: Node, io_map: Sequence[int], *, allow_dangling: bool = False) 
     sources = _sources(node, io_map, allow_dangling)
     before, after = node.predecessors, node.successors
     joined = {(new.producer, user) for old, new in zip(node.outputs, sources) if new for user, _ in old.uses}
+    if any(value.is_used for value in node.outputs):
+        graph.guards += node.guards
     node.disconnect()
     for old, new in zip(node.outputs, sources):
         for user, index in list(old.uses):
@@ -58,6 +60,9 @@ def replace(old: Node, new: Node) -> None:
         raise GraphError(f"replacing {old} with {new} would make a cycle")
     if old.graph is not None and new.graph is None:
         old.graph.add(new)
+    if old.graph is not None and any(value.is_used for value in old.outputs):
+        old.graph.guards += old.guards
+        restate_guards(old.graph, zip(old.outputs, new.outputs), old.symbols)
     for before, after in zip(old.outputs, new.outputs):
         if old.graph is not None:
             old.graph.replace_uses(before, after)
@@ -69,6 +74,20 @@ def replace(old: Node, new: Node) -> None:
         wait_for(successor, [new])
     wait_for(new, old.control_predecessors)
     new.origins |= old.origins
+
+
+def restate_guards(graph: Graph, pairs: Iterable[tuple[Value, Value]], lost: Collection[dims.Symbol]) -> None:
+    """Make the guards on `lost` data-dependent sizes speak of the same axes of the new value in each (old, new)."""
+    renamed = {
+        symbol: size
+        for old, new in pairs
+        if lost and old.has_shape and new.has_shape
+        for symbol, size in zip(map(dims.as_symbol, old.shape), new.shape)
+        if symbol in lost
+    }
+    if renamed:
+        for each in (graph, *(region for node in graph.walk() for region in node.regions)):
+            each.guards = [guard.substitute(renamed) for guard in each.guards]
 
 
 def wait_for(node: Node, others: Iterable[Node]) -> None:
@@ -95,12 +114,13 @@ def erase(node: Node) -> None:
     """Take an unused node out of its graph. What a Transpose held can still be had from its input."""
     assert node.graph is not None
     if node.op.name == "Transpose" and not node.op.domain and node.inputs and (source := node.inputs[0]):
-        perm: Any = node.attributes.get("perm")
+        perm: Sequence[int] | None = node.attributes.get("perm")
         if perm is None and source.has_shape:
             perm = range(source.rank)[::-1]
-        for name, restore in node.output.origins.items() if perm is not None else ():
-            composed = tuple(perm if restore is None else (perm[axis] for axis in restore))
-            source.origins.setdefault(name, None if composed == tuple(range(len(composed))) else composed)
+        if perm is not None:
+            for name, restore in node.output.origins.items():
+                composed = tuple(perm if restore is None else (perm[axis] for axis in restore))
+                source.origins.setdefault(name, None if composed == tuple(range(len(composed))) else composed)
     node.graph.erase(node)
 
 
