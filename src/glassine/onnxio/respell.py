@@ -14,8 +14,9 @@ import numpy as np
 
 from glassine import ops
 from glassine.dims import MAX_SIZE
-from glassine.ir import After, Node, Op
+from glassine.ir import After, Node, Op, Value
 from glassine.ops.common import is_narrow
+from glassine.ops.nn.microsoft_quantized import MatMulBnb4, packed_bnb4_product
 from glassine.ops.spelling import like
 
 Spelling: TypeAlias = Callable[..., Any]
@@ -130,3 +131,8 @@ def _along_the_last_axis(node: Node, x: Any) -> Any:
     perm, axis = list(range(x.rank)), node.attributes["axis"] % x.rank
     perm[axis], perm[-1] = perm[-1], perm[axis]
     return None if axis == x.rank - 1 else ops.Transpose(node.op(ops.Transpose(x, perm=perm), axis=-1), perm=perm)
+
+
+@spells(MatMulBnb4)
+def _bitsandbytes_product(node: Node, a: Value, b: Value, scales: Value) -> Value:
+    return packed_bnb4_product(a, b, scales, **node.attributes)

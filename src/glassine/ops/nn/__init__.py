@@ -1,6 +1,11 @@
 """Neural-network layers: convolution, pooling, normalisation, recurrence, attention and quantisation."""
 
-from glassine.ops.nn import microsoft, microsoft_attention, microsoft_quantized  # noqa: F401 (they register themselves)
+from glassine.ops.nn import (  # noqa: F401 (they register themselves)
+    microsoft,
+    microsoft_attention,
+    microsoft_quantized,
+    microsoft_recurrent,
+)
 from glassine.ops.nn.attention import Attention, FlexAttention, RotaryEmbedding
 from glassine.ops.nn.convolution import Conv, ConvTranspose
 from glassine.ops.nn.feedforward import GeGLU, GroupedMatMul, SwiGLU

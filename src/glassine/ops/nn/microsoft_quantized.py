@@ -10,13 +10,13 @@ import numpy as np
 from glassine import dims
 from glassine.dtypes import TensorType, f32, i32, i64, u8
 from glassine.errors import SchemaError
-from glassine.ir import Op, Value, op
+from glassine.ir import Op, Value, op, run_region, trace
 from glassine.ir.sizes import common_dtype, normalize_axis, require_at_most, require_equal
 from glassine.ops.activations import LeakyRelu, Sigmoid
 from glassine.ops.arithmetic import Add, And, GreaterOrEqual, Less, Mul, Where
 from glassine.ops.common import FLOATS, require_choice, require_least_rank, require_rank
 from glassine.ops.gather import Gather
-from glassine.ops.movement import Concat
+from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn import quantization
 from glassine.ops.nn.checks import BYTES, refuse, require_count, require_dtype, require_shape
 from glassine.ops.nn.integer import MatMulInteger, by_column, by_row
@@ -252,6 +252,71 @@ def _(
         zeros = Gather(_unpacked(zeros, bits) if zeros.dtype is u8 else cast(zeros, f32), owners, axis=1)
     weights = cast(weights - zeros, x.dtype) * Gather(widen(reshape(scales, rows, blocks)), owners, axis=1)
     return cast(plus(x @ Transpose(weights, perm=(1, 0)), bias), a.dtype)
+
+
+_FP4 = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+)  # fmt: skip
+_CODE_BOOKS = ((*_FP4, *(-level for level in _FP4)), _NF4)
+"""The number that each 4-bit code of bitsandbytes stands for, by `quant_type`."""
+
+
+@op(domain=MICROSOFT, dtypes={"a": FLOATS, "b": (u8,), "scales": FLOATS})
+def MatMulBnb4(
+    a: TensorType,
+    b: TensorType,
+    scales: TensorType,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> TensorType:
+    """`a @ weights.T`, or `a @ weights` without `transB`, where `b` packs `[N, K]` weights as FP4 (0) or NF4 (1).
+
+    The first code of a byte is its high half. Blocks run through the flattened weights, each with one scale.
+    """
+    require_choice("quant_type", quant_type, (0, 1))
+    count = require_count(N, "N") * require_count(K, "K")
+    blocks = dims.ceildiv(count, require_count(block_size, "block_size"))
+    depth, columns = (K, N) if transB else (N, K)
+    require_least_rank(a, "its input", 1)
+    require_equal(a.shape[-1], depth, "its input has {} features, where {} are needed")
+    require_equal(b.size, dims.ceildiv(count, 2), "its weights have {} bytes, where {} are needed")
+    require_equal(scales.size, blocks, "it has {} scales, where {} are needed")
+    return TensorType(common_dtype((a, scales)), (*a.shape[:-1], columns))
+
+
+def _bnb4_weights(b: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int, **_: Any) -> Value:
+    """Return the `[N, K]` real weights of a MatMulBnb4."""
+    scales, count = widen(reshape(scales, -1, 1)), N * K
+    pairs = np.array(_CODE_BOOKS[quant_type])[np.stack(np.divmod(np.arange(256), 16), axis=1)]
+    levels = reshape(Gather(constant(pairs, scales), cast(b, i32)), -1)
+    levels, block = section(levels, 0, 0, count), min(block_size, count)
+    if missing := -count % block:
+        levels = Pad(levels, [0, missing])
+    return reshape(section(reshape(reshape(levels, -1, block) * scales, -1), 0, 0, count), N, K)
+
+
+def packed_bnb4_product(a: Value, b: Value, scales: Value, **attributes: Any) -> Value:
+    """Spell MatMulBnb4 in standard operators that keep its weights in 4 bits, as suits a file."""
+    weights = _bnb4_weights(b, scales, **attributes)
+    return cast(widen(a) @ (Transpose(weights, perm=(1, 0)) if attributes["transB"] else weights), a.dtype)
+
+
+@defines(MatMulBnb4)
+def _(a: Value, b: Value, scales: Value, **attributes: Any) -> Value:
+    if b.constant is None or scales.constant is None:
+        return packed_bnb4_product(a, b, scales, **attributes)
+    # Constant folding would not let the weights grow so much, and each run would then unpack them anew.
+    unpacking = trace(lambda b, scales: _bnb4_weights(b, scales, **attributes), b=b.tensor, scales=scales.tensor)
+    (weights,) = run_region(unpacking, [b.constant, scales.constant])
+    x = widen(a)
+    return cast(x @ constant(weights.T if attributes["transB"] else weights, x), a.dtype)
 
 
 @layer(domain=MICROSOFT, dtypes={"data": quantization.QUANTIZED, "indices": (i32, i64), "scales": FLOATS})
