@@ -70,6 +70,9 @@ _STEPS: dict[str, list[tuple[int, Step]]] = {}
 
 def downgrade(call: Call) -> None:
     """Make `call`, which is in the default domain, one that its opset has."""
+    if _needs_dynamic_slice(call):
+        call.op_type = "DynamicSlice"
+        return
     for changed, step in _STEPS.get(call.op_type, ()):
         if call.version < changed and call.op_type == call.node.op.name:
             step(call)
@@ -82,6 +85,14 @@ def downgrade(call: Call) -> None:
     for (name, choice), since in LATER_CHOICES.get(call.node.op.name, {}).items():
         if call.attributes.get(name) == choice:
             _require(call, since, f'its {name} "{choice}"')
+
+
+def _needs_dynamic_slice(call: Call) -> bool:
+    """Say whether this Slice was read as the experimental DynamicSlice, and has no other form in the opset."""
+    if call.op_type != "Slice" or call.version >= 10 or call.node.optional_input(4) is not None:
+        return False
+    is_computed = any(value is not None and value.constant is None for value in call.node.inputs[1:])
+    return is_computed and any(origin.op == "DynamicSlice" for origin in call.node.origins)
 
 
 def _require(call: Call, since: int, what: str) -> None:

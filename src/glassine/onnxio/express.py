@@ -68,7 +68,9 @@ class _Expresser:
     def may_stay(self, node: Node) -> bool:
         """Say whether `node`, which is not standard, can at least be written as it came."""
         if node.op.domain == "":
-            return node.op.name not in FIRST_OPSET and any(origin.op == node.op.name for origin in node.origins)
+            was_experimental = node.op.name == "ThresholdedRelu" and self.version == self.imported.get("")
+            is_standard = node.op.name in FIRST_OPSET and not was_experimental
+            return not is_standard and any(origin.op == node.op.name for origin in node.origins)
         return node.op.domain != INTERNAL
 
     def as_one_node(self, node: Node) -> None:
@@ -83,7 +85,7 @@ class _Expresser:
         downgrade(call)
         while call.inputs and call.inputs[-1] is None and not node.regions:
             call.inputs.pop()
-        if self.version != self.imported.get(""):
+        if self.version != self.imported.get("") and call.op_type in FIRST_OPSET:
             _check_signature(call)
         node.attributes = call.attributes
         if call.op_type != node.op.name:

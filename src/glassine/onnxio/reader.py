@@ -23,6 +23,7 @@ from glassine.ir.typecheck import check_signature
 from glassine.onnxio import calls, functions, wire
 from glassine.onnxio.attributes import ELEMENT_TYPES, check_kinds, read_attribute, read_literal
 from glassine.onnxio.declarations import input_type, rank_only
+from glassine.onnxio.experimental import EXPERIMENTAL
 from glassine.onnxio.proto import (
     CONTROL_EDGES,
     NEWEST,
@@ -228,6 +229,9 @@ class _Reader:
         if body is not None:
             return self.call_local(source, body, inputs, given, origin, scope)
         version = _version(domain, origin, scope)
+        # The names of the experimental operators are free for the user's own operators and functions, which come first.
+        experimental = None if is_known or domain else EXPERIMENTAL.get(op_type)
+        is_known = is_known or experimental is not None
         if not is_known and domain in NEWEST:
             renamed = [AttributeProto(**vars(attribute) | {"name": name}) for name, (attribute, _) in given.items()]
             body = functions.standard_body(source, renamed, version, [x.type if x else None for x in inputs])
@@ -251,6 +255,8 @@ class _Reader:
             return self.place(node, origin, scope).outputs
         call = Call(op_type, inputs, attributes, count, partial(self.emit, origin, scope))
         try:
+            if experimental is not None:
+                return [experimental(call)]
             if domain in NEWEST or domain == "com.microsoft":
                 _adapt_attributes(call)
             if (results := upgrade(call, domain, version)) is not None:

@@ -207,6 +207,17 @@ def _exact_hamming_coefficients(call: Call) -> None:
     call.attributes |= {"alpha": float(np.float32(25 / 46)), "beta": float(np.float32(21 / 46))}
 
 
+@before(9, "MeanVarianceNormalization")
+def _experimental_normalization(call: Call) -> Sequence[Value] | None:
+    """Two flags chose the axes of an image, and whether to divide by the deviation at all."""
+    across_channels = call.attributes.pop("across_channels", 0)
+    axes = call.attributes.setdefault("axes", (0, 1, 2, 3) if across_channels else (0, 2, 3))
+    if call.attributes.pop("normalize_variance", 1):
+        return None
+    (x,) = call.inputs
+    return [call.emit("Sub", x, call.emit("ReduceMean", x, ints(*axes)))]
+
+
 @before(11, "Pad")
 def _pad_amounts(call: Call) -> None:
     call.set_input(1, ints(*call.attributes.pop("pads")))
