@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from glassine.errors import GlassineError
+from glassine.providers import OPERATOR_PROVIDERS as _OPERATOR_PROVIDERS
 
 if TYPE_CHECKING:
     from glassine.api import Model, compile
@@ -19,6 +20,8 @@ __version__ = "0.1.0"
 __all__ = ["GlassineError", "Graph", "Model", "Observer", "Stream", "compile", "load", "optimize", "save"]
 
 _IMPORTED = time.time_ns()  # a source file that changes later may not be the code that runs, which the cache must know
+
+_OPERATOR_PROVIDERS.append(lambda: importlib.import_module("glassine.ops"))
 
 # Each is imported when first used, so that a program pays only for what it needs.
 _HOMES = {

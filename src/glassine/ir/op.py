@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from glassine.dtypes import DType
 from glassine.errors import GraphError, SchemaError, did_you_mean
+from glassine.providers import OPERATOR_PROVIDERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -148,8 +148,9 @@ def find(name: str, domain: str = "") -> Op | None:
 
 def lookup(name: str, domain: str = "") -> Op:
     """Return the registered operator `name`."""
-    if find(name, domain) is None:  # the built-in ones load late, so that a cached model can start without them
-        importlib.import_module("glassine.ops")
+    for provide in OPERATOR_PROVIDERS:
+        if find(name, domain) is None:
+            provide()
     if found := find(name, domain):
         return found
     raise SchemaError(f'no operator "{name}" is registered' + did_you_mean(name, (known for _, known in _registry)))
@@ -181,7 +182,9 @@ def schema_of(signature: Callable[..., Any], **fields: Any) -> Schema:
 def op(rule: Callable[..., Any], /, **fields: Any) -> Op: ...
 @overload
 def op(**fields: Any) -> Callable[[Callable[..., Any]], Op]: ...
-def op(rule: Any = None, /, *, name: str = "", domain: str = "", replace: bool = False, **fields: Any) -> Any:
+def op(
+    rule: Callable[..., Any] | None = None, /, *, name: str = "", domain: str = "", replace: bool = False, **fields: Any
+) -> Op | Callable[[Callable[..., Any]], Op]:
     """Register an operator whose signature is its schema and whose body is its type rule.
 
     An input with the default `None` is optional. An operator whose number of results varies declares the attribute
