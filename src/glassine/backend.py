@@ -5,7 +5,7 @@ The module itself is the backend: `glassine.backend.prepare(model, threads=1).ru
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class PreparedModel(BackendRep):
         self._inputs = [value.name for value in graph.input]
         self._required = [name for name in self._inputs if name not in stored]
         self._outputs = [value.name for value in graph.output]
-        self._results: Any = namedtupledict("Outputs", self._outputs)
+        self._results: Callable[..., tuple[Any, ...]] = namedtupledict("Outputs", self._outputs)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Return the outputs, which can be indexed by position or name.
@@ -70,7 +70,12 @@ class GlassineBackend(Backend):
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
+        **options: Any,
     ) -> tuple[Any, ...]:
         """Run one node, at the newest version of its operator or that of the keyword `opset_version`."""
         names = [name for name in node.input if name]

@@ -39,14 +39,14 @@ class TensorProto(Message):
 
     dims: Sequence[int] = field(1, INT, repeated=True)
     data_type: int = field(2, INT)
-    float_data: Any = field(4, BULK)
-    int32_data: Any = field(5, BULK)
+    float_data: Sequence[tuple[int, int]] = field(4, BULK)
+    int32_data: Sequence[tuple[int, int]] = field(5, BULK)
     string_data: Sequence[str] = field(6, TEXT, repeated=True)
-    int64_data: Any = field(7, BULK)
+    int64_data: Sequence[tuple[int, int]] = field(7, BULK)
     name: str = field(8, TEXT)
-    raw_data: Any = field(9, BULK)
-    double_data: Any = field(10, BULK)
-    uint64_data: Any = field(11, BULK)
+    raw_data: Any = field(9, BULK)  # spans when read, and the bytes themselves when written
+    double_data: Sequence[tuple[int, int]] = field(10, BULK)
+    uint64_data: Sequence[tuple[int, int]] = field(11, BULK)
     external_data: Sequence[Entry] = field(13, "Entry", repeated=True)
     data_location: int = field(14, INT)
     array: np.ndarray

@@ -35,14 +35,14 @@ def spells(*operators: Op) -> Callable[[Spelling], Spelling]:
     return register
 
 
-def _must_widen(node: Node, x: Any) -> bool:
+def _must_widen(node: Node, x: Value) -> bool:
     """Say whether `node` promises float32 arithmetic on narrower numbers. One that a pass fused never did."""
     was_fused = bool(node.origins) and all(origin.op != node.op.name for origin in node.origins)
     return is_narrow(x.dtype) and not (was_fused and len(node.origins) > 1)
 
 
 @spells(ops.Gelu)
-def _gelu(node: Node, x: Any) -> Any:
+def _gelu(node: Node, x: Value) -> Any:
     if _must_widen(node, x):
         return None
     if node.attributes["approximate"] == "tanh":
@@ -51,12 +51,12 @@ def _gelu(node: Node, x: Any) -> Any:
 
 
 @spells(ops.HardSwish)
-def _hard_swish(node: Node, x: Any) -> Any:
+def _hard_swish(node: Node, x: Value) -> Any:
     return None if _must_widen(node, x) else x * ops.HardSigmoid(x, alpha=1 / 6, beta=0.5)
 
 
 @spells(ops.LayerNormalization, ops.RMSNormalization)
-def _normalization(node: Node, x: Any, gain: Any, bias: Any = None) -> Any:
+def _normalization(node: Node, x: Value, gain: Value, bias: Value | None = None) -> Any:
     axis = node.attributes["axis"]
     if len(node.outputs) > 1 or _must_widen(node, x) or gain.dtype is not x.dtype:
         return None
@@ -78,25 +78,25 @@ def _after(node: Node, *inputs: Any) -> Any:
 
 
 @spells(ops.Clip)
-def _clip(node: Node, x: Any, low: Any = None, high: Any = None) -> Any:
+def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Any:
     y = x if low is None else ops.Max(x, low)
     return y if high is None else ops.Min(y, high)
 
 
 @spells(ops.ConstantOfShape)
-def _constant_of_shape(node: Node, shape: Any) -> Any:
+def _constant_of_shape(node: Node, shape: Value) -> Any:
     fill = node.attributes["value"]
     return ops.Expand(np.zeros((), np.float32) if fill is None else fill.reshape(()), shape)
 
 
 @spells(ops.GreaterOrEqual, ops.LessOrEqual)
-def _or_equal(node: Node, a: Any, b: Any) -> Any:
+def _or_equal(node: Node, a: Value, b: Value) -> Any:
     strict, opposite = (ops.Greater, ops.Less) if node.op is ops.GreaterOrEqual else (ops.Less, ops.Greater)
     return ops.Or(strict(a, b), ops.Equal(a, b)) if a.dtype.is_float else ops.Not(opposite(a, b))  # NaN is neither
 
 
 @spells(ops.Mod)
-def _floored_remainder(node: Node, a: Any, b: Any) -> Any:
+def _floored_remainder(node: Node, a: Value, b: Value) -> Any:
     if node.attributes["fmod"] or not a.dtype.is_float:
         return None
     rest = ops.Mod(a, b, fmod=1)
@@ -104,30 +104,30 @@ def _floored_remainder(node: Node, a: Any, b: Any) -> Any:
 
 
 @spells(ops.Relu)
-def _relu(node: Node, x: Any) -> Any:
+def _relu(node: Node, x: Value) -> Any:
     return ops.Max(x, like(x, 0))
 
 
 @spells(ops.ReduceMax, ops.ReduceMean, ops.ReduceMin, ops.ReduceProd, ops.ReduceSum, ops.Squeeze, ops.Unsqueeze)
-def _over_no_axes(node: Node, x: Any, axes: Any = None) -> Any:
+def _over_no_axes(node: Node, x: Value, axes: Value | None = None) -> Any:
     is_empty = axes is not None and axes.has_shape and axes.shape == (0,)
     return x if node.attributes.get("noop_with_empty_axes", is_empty) and (axes is None or is_empty) else None
 
 
 @spells(ops.Reshape)
-def _empty_reshape(node: Node, x: Any, shape: Any) -> Any:
+def _empty_reshape(node: Node, x: Value, shape: Value) -> Any:
     is_empty = shape.constant is not None and node.attributes["allowzero"] and not shape.constant.all()
     return ops.Constant(value=np.zeros(shape.constant, x.dtype.numpy)) if is_empty else None
 
 
 @spells(ops.Shape)
-def _part_of_shape(node: Node, x: Any) -> Any:
+def _part_of_shape(node: Node, x: Value) -> Any:
     start, end = node.attributes["start"], node.attributes["end"]
     return ops.Slice(ops.Shape(x), [start], [MAX_SIZE if end is None else end]) if start or end is not None else None
 
 
 @spells(ops.Softmax, ops.LogSoftmax, ops.Hardmax)
-def _along_the_last_axis(node: Node, x: Any) -> Any:
+def _along_the_last_axis(node: Node, x: Value) -> Any:
     perm, axis = list(range(x.rank)), node.attributes["axis"] % x.rank
     perm[axis], perm[-1] = perm[-1], perm[axis]
     return None if axis == x.rank - 1 else ops.Transpose(node.op(ops.Transpose(x, perm=perm), axis=-1), perm=perm)

@@ -52,7 +52,13 @@ def _binary(
     return defined
 
 
-def _variadic(name: str, doc: str, reference: Callable[..., Any], dtypes: Collection[DType], sizes: Any = None) -> Op:
+def _variadic(
+    name: str,
+    doc: str,
+    reference: Callable[..., Any],
+    dtypes: Collection[DType],
+    sizes: Callable[..., Dim] | None = None,
+) -> Op:
     def rule(*parts: TensorType) -> TensorType:
         return tracked(TensorType(common_dtype(parts), broadcast(*(part.shape for part in parts))), sizes, *parts)
 

@@ -63,7 +63,7 @@ def Range(start: TensorType, limit: TensorType, delta: TensorType, *, stash_type
 @Range.reference
 @widened
 def _(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int) -> np.ndarray:
-    count: Any = _count(start.item(), limit.item(), delta.item())
+    (count,) = dims.fixed([_count(start.item(), limit.item(), delta.item())])
     return start.reshape(()) + np.arange(count).astype(start.dtype) * delta.reshape(())
 
 

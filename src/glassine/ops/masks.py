@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from glassine.dims import Dim
 from glassine.dtypes import DType, TensorType, i64
 from glassine.ir import Value, fresh, op
 from glassine.ir.sizes import normalize_axis, require_at_most, require_equal
@@ -82,9 +81,9 @@ def OneHot(indices: TensorType, depth: TensorType, values: TensorType, *, axis: 
     require_scalar(depth, "the depth")
     require_rank(values, "the pair of values", 1)
     require_equal(values.size, 2, "it has {} values, but needs {}")
-    size: Any = None if depth.contents is None else widen(depth.contents).item()
+    given = None if depth.contents is None else widen(depth.contents).item()
+    size: Dim | None = int(given) if isinstance(given, float) else given
     if size is not None:
-        size = int(size) if isinstance(size, float) else size
         require_at_most(0, size, "the depth is {}", size)
     axis = normalize_axis(axis, indices.rank + 1)
     return values.with_shape((*indices.shape[:axis], fresh() if size is None else size, *indices.shape[axis:]))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from glassine.dtypes import TensorType, i32, i64
@@ -62,7 +60,9 @@ def GroupedMatMul(
 
 # No decomposition: one would either copy a matrix for each token or multiply each token by every matrix.
 @GroupedMatMul.reference
-def _(x: np.ndarray, weights: np.ndarray, indices: np.ndarray, bias: Any = None, *, transB: int) -> np.ndarray:
+def _(
+    x: np.ndarray, weights: np.ndarray, indices: np.ndarray, bias: np.ndarray | None = None, *, transB: int
+) -> np.ndarray:
     if ((indices < 0) | (indices >= len(weights))).any():
         raise RunError(f"its indices must lie from 0 to {len(weights) - 1}")
     x, weights = wide(x), weights.swapaxes(1, 2) if transB else weights

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.dtypes import TensorType, f32, i32
 from glassine.ir import Value, op
@@ -94,7 +95,9 @@ def MatMulInteger(
 
 
 @MatMulInteger.reference
-def _(a: np.ndarray, b: np.ndarray, a_zero_point: Any = None, b_zero_point: Any = None) -> np.ndarray:
+def _(
+    a: np.ndarray, b: np.ndarray, a_zero_point: np.ndarray | None = None, b_zero_point: np.ndarray | None = None
+) -> np.ndarray:
     return (_centered(a, a_zero_point, 1) @ _centered(b, b_zero_point, 0)).astype(np.int64)
 
 
@@ -167,7 +170,13 @@ def _check_zero_points(x: TensorType, w: TensorType, of_x: TensorType | None, of
 
 
 @ConvInteger.reference
-def _(x: np.ndarray, w: np.ndarray, x_zero_point: Any = None, w_zero_point: Any = None, **attributes: Any) -> Any:
+def _(
+    x: np.ndarray,
+    w: np.ndarray,
+    x_zero_point: np.ndarray | None = None,
+    w_zero_point: np.ndarray | None = None,
+    **attributes: Any,
+) -> Any:
     return convolve(_centered(x, x_zero_point, 0), _centered(w, w_zero_point, w.ndim - 1), **attributes).astype(
         np.int64
     )
@@ -175,7 +184,9 @@ def _(x: np.ndarray, w: np.ndarray, x_zero_point: Any = None, w_zero_point: Any 
 
 @ConvInteger.decomposition
 @ranked
-def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int, **attributes: Any) -> Value | None:
+def _(
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, group: int, **attributes: Any
+) -> Value | None:
     if not w.tensor.is_static:
         return None
     filters, depth, x_zero = size(w, 0), math.prod(extents(w)[1:]), x_zero and scalar(x_zero)
@@ -187,8 +198,9 @@ def _(x: Value, w: Value, x_zero: Any = None, w_zero: Any = None, *, group: int,
             else widen(w) - (along(widen(w_zero), 0, w.rank) if w_zero.rank else widen(w_zero))
         )
         return Cast(Conv(x, w, group=group, **attributes), to=i32)
-    window: Any = sliding_window(x.shape[2:], w.shape[2:], **attributes)
-    if math.prod(window.kernel) > _MOST_SLICES or not all(isinstance(n, int) for n in window.begins + window.ends):
+    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
+    is_fixed = all(isinstance(n, int) for n in window.begins + window.ends)
+    if not is_fixed or not dims.is_at_most(dims.prod(window.kernel), _MOST_SLICES):
         return None
     to_last, to_first = (0, *range(2, x.rank), 1), (0, x.rank - 1, *range(1, x.rank - 1))
     patches = _patches(Transpose(x, perm=to_last), x_zero, window, group)

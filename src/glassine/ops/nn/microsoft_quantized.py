@@ -71,14 +71,22 @@ QLinearAdd, QLinearMul = _binary(Add), _binary(Mul)
 
 
 @layer(domain=MICROSOFT, dtypes={"x": BYTES})
-def QLinearSigmoid(x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None) -> Value:
+def QLinearSigmoid(
+    x: Value, x_scale: Value, x_zero: Value | None = None, y_scale: Value | None = None, y_zero: Value | None = None
+) -> Value:
     """Sigmoid on a quantised tensor."""
     return _as_real(Sigmoid, y_scale, y_zero, x, x_scale, x_zero)
 
 
 @layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearLeakyRelu(
-    x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, alpha: float = 0.01
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
 ) -> Value:
     """LeakyRelu on a quantised tensor."""
     return _as_real(lambda real: LeakyRelu(real, alpha=alpha), y_scale, y_zero, x, x_scale, x_zero)
@@ -86,7 +94,14 @@ def QLinearLeakyRelu(
 
 @layer(domain=MICROSOFT, dtypes={"x": BYTES})
 def QLinearSoftmax(
-    x: Value, x_scale: Value, x_zero: Any = None, y_scale: Any = None, y_zero: Any = None, *, opset: int, axis: int = -1
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
 ) -> Value:
     """Softmax on a quantised tensor. Before `opset` 13 it runs over all the axes from `axis` on."""
 
@@ -173,7 +188,13 @@ def QGemm(
 
 @layer(domain=MICROSOFT, dtypes={"a_scale": FLOATS, "b_scale": FLOATS})
 def MatMulIntegerToFloat(
-    a: Value, b: Value, a_scale: Value, b_scale: Value, a_zero: Any = None, b_zero: Any = None, bias: Any = None
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
 ) -> Value:
     """MatMulInteger, scaled back to real numbers, plus `bias`."""
     factor = by_row(cast(a_scale, f32)) * by_column(cast(b_scale, f32))
@@ -181,7 +202,9 @@ def MatMulIntegerToFloat(
 
 
 @layer(domain=MICROSOFT)
-def DynamicQuantizeMatMul(a: Value, b: Value, b_scale: Value, b_zero: Any = None, bias: Any = None) -> Value:
+def DynamicQuantizeMatMul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
     """DynamicQuantizeLinear of `a`, then MatMulIntegerToFloat."""
     a, a_scale, a_zero = DynamicQuantizeLinear(a)
     return plus(widen(MatMulInteger(a, b, a_zero, b_zero)) * (a_scale * by_column(b_scale)), bias)
@@ -239,18 +262,24 @@ def MatMulNBits(
 
 @defines(MatMulNBits)
 def _(
-    a: Value, b: Value, scales: Value, zeros: Any = None, indices: Any = None, bias: Any = None, **attributes: Any
+    a: Value,
+    b: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    indices: Value | None = None,
+    bias: Value | None = None,
+    **attributes: Any,
 ) -> Value:
     rows, depth, block, bits = (attributes[name] for name in ("N", "K", "block_size", "bits"))
     blocks, x = dims.ceildiv(depth, block), widen(a)
     owners = positions(a, depth) / block if indices is None else section(indices, 0, 0, depth)
     weights = section(_unpacked(reshape(b, rows, blocks * block * bits // 8), bits), 1, 0, depth)
     if zeros is None:
-        zeros = float(1 << bits - 1)
+        weights -= float(1 << bits - 1)
     else:
         zeros = reshape(zeros, rows, -1)
-        zeros = Gather(_unpacked(zeros, bits) if zeros.dtype is u8 else cast(zeros, f32), owners, axis=1)
-    weights = cast(weights - zeros, x.dtype) * Gather(widen(reshape(scales, rows, blocks)), owners, axis=1)
+        weights -= Gather(_unpacked(zeros, bits) if zeros.dtype is u8 else cast(zeros, f32), owners, axis=1)
+    weights = cast(weights, x.dtype) * Gather(widen(reshape(scales, rows, blocks)), owners, axis=1)
     return cast(plus(x @ Transpose(weights, perm=(1, 0)), bias), a.dtype)
 
 

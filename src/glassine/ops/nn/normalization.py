@@ -115,7 +115,16 @@ def LayerNormalization(
 
 
 @LayerNormalization.reference
-def _(x: np.ndarray, scale: np.ndarray, bias: Any = None, *, axis: int, epsilon: float, outputs: int, **_: Any) -> Any:
+def _(
+    x: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    outputs: int,
+    **_: Any,
+) -> Any:
     center, variance = _moments(wide(x), _trailing(axis, x.ndim))
     inverse = 1 / np.sqrt(variance + epsilon)
     y = (wide(x) - center) * inverse * wide(scale)
@@ -124,7 +133,9 @@ def _(x: np.ndarray, scale: np.ndarray, bias: Any = None, *, axis: int, epsilon:
 
 @LayerNormalization.decomposition
 @ranked
-def _(x: Value, scale: Value, bias: Any = None, *, axis: int, epsilon: float, stash_type: int, outputs: int) -> Any:
+def _(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float, stash_type: int, outputs: int
+) -> Any:
     axes, y = list(_trailing(axis, x.rank)), widen(x)
     center = ReduceMean(y, axes)
     y = y - center

@@ -83,9 +83,9 @@ def Col2Im(
 @Col2Im.reference
 def _(x: np.ndarray, image_shape: np.ndarray, block_shape: np.ndarray, **attributes: Any) -> np.ndarray:
     image, taps = tuple(image_shape.tolist()), int(block_shape.prod())
-    window: Any = sliding_window(image, block_shape.tolist(), **attributes)
+    window = sliding_window(image, block_shape.tolist(), **attributes)
     columns = (x if x.dtype.kind in "biuc" else wide(x)).reshape(len(x), x.shape[1] // taps, taps, *window.output)
-    return spread(columns, window, window.output, image)
+    return spread(columns, window, dims.fixed(window.output), image)
 
 
 @op(dtypes={"x": FLOATS})
@@ -116,19 +116,25 @@ def DeformConv(
 
 @DeformConv.reference
 def _(
-    x: np.ndarray, w: np.ndarray, offset: np.ndarray, bias: Any = None, mask: Any = None, **attributes: Any
+    x: np.ndarray,
+    w: np.ndarray,
+    offset: np.ndarray,
+    bias: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
+    **attributes: Any,
 ) -> np.ndarray:
-    window: Any = sliding_window(x.shape[2:], w.shape[2:], **attributes)
+    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     (batch, channels, *image), groups = x.shape, attributes["offset_group"]
-    rank, taps, count = len(image), math.prod(window.kernel), math.prod(window.output)
-    by_tap = np.indices(window.kernel).reshape(rank, taps).T * window.dilations - window.begins
-    by_window = np.indices(window.output).reshape(rank, count).T * window.strides
+    kernel, begins, output = map(dims.fixed, (window.kernel, window.begins, window.output))
+    rank, taps, count = len(image), math.prod(kernel), math.prod(output)
+    by_tap = np.indices(kernel).reshape(rank, taps).T * window.dilations - begins
+    by_window = np.indices(output).reshape(rank, count).T * window.strides
     moves = wide(offset).reshape(batch, groups, taps, rank, count).swapaxes(3, 4)
     points = (by_tap[:, None] + by_window + moves).reshape(batch, groups, 1, taps * count, rank)
     columns = _sample(wide(x).reshape(batch, groups, channels // groups, *image), points)
     if mask is not None:
         columns = columns * wide(mask).reshape(batch, groups, 1, taps * count)
-    y = weigh_columns(columns.reshape(batch, channels, taps, *window.output), wide(w), attributes["group"])
+    y = weigh_columns(columns.reshape(batch, channels, taps, *output), wide(w), attributes["group"])
     return y if bias is None else y + per_channel(bias, y.ndim)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from glassine import dims
 from glassine.dtypes import TensorType, i64
 from glassine.ir import Value, op
 from glassine.ops.common import FLOATS, require_choice, require_least_rank
@@ -87,11 +88,11 @@ def AveragePool(
 
 @AveragePool.reference
 def _(x: np.ndarray, *, count_include_pad: int, **attributes: Any) -> np.ndarray:
-    window: Any = sliding_window(x.shape[2:], **attributes)
+    window = sliding_window(x.shape[2:], **attributes)
     total = functools.reduce(np.add, taps(wide(x), window))
     counted = np.ones(x.shape[2:], total.dtype)
     if count_include_pad:
-        counted = np.pad(counted, list(zip(window.begins, window.ends)), constant_values=1)
+        counted = np.pad(counted, list(zip(dims.fixed(window.begins), dims.fixed(window.ends))), constant_values=1)
         window = replace(window, begins=(0,) * counted.ndim)
     return total / np.maximum(functools.reduce(np.add, taps(counted, window)), 1)
 

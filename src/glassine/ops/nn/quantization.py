@@ -91,7 +91,9 @@ def QuantizeLinear(
 
 
 @defines(QuantizeLinear)
-def _(x: Value, scale: Value, zero_point: Any = None, *, axis: int, block_size: int, **attributes: Any) -> Value:
+def _(
+    x: Value, scale: Value, zero_point: Value | None = None, *, axis: int, block_size: int, **attributes: Any
+) -> Value:
     precision = attributes["precision"] or (scale.dtype if scale.dtype in FLOATS else f32)
     ratio = widen(cast(x, precision) / _over(x, cast(scale, precision), axis, block_size))
     shift = zero_point and _over(x, cast(zero_point, ratio.dtype), axis, block_size)
@@ -117,7 +119,9 @@ def DequantizeLinear(
 
 
 @defines(DequantizeLinear)
-def _(x: Value, scale: Value, zero_point: Any = None, *, axis: int, block_size: int, output_dtype: Any) -> Value:
+def _(
+    x: Value, scale: Value, zero_point: Value | None = None, *, axis: int, block_size: int, output_dtype: Any
+) -> Value:
     factor = _over(x, widen(scale), axis, block_size)
     y = cast(x, factor.dtype)
     if zero_point is not None:

@@ -287,7 +287,13 @@ def Resize(
 
 
 @Resize.reference
-def _(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> np.ndarray:
+def _(
+    x: np.ndarray,
+    roi: np.ndarray | None = None,
+    scales: np.ndarray | None = None,
+    sizes: np.ndarray | None = None,
+    **attributes: Any,
+) -> np.ndarray:
     changes = resized_axes(x.shape, roi, scales, sizes, **attributes)
     dtype, nearest = DType.of(x.dtype), attributes["mode"] == "nearest"
     y = x if nearest or dtype.kind == "complex" else x.astype(float) if dtype.is_integer else wide(x)

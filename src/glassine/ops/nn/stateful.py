@@ -49,7 +49,9 @@ def CausalConvWithState(
 
 
 @defines(CausalConvWithState)
-def _(x: Value, w: Value, bias: Any = None, past: Any = None, *, activation: str, dilation: int) -> tuple[Value, Value]:
+def _(
+    x: Value, w: Value, bias: Value | None = None, past: Value | None = None, *, activation: str, dilation: int
+) -> tuple[Value, Value]:
     channels, length, history = size(w, 0), size(x, 2), (size(w, 2) - 1) * dilation
     joined = Pad(x, vector(0, 0, history, 0, 0, 0)) if past is None else Concat(past, x, axis=2)
     if isinstance(channels, int) and channels:
@@ -118,9 +120,9 @@ def _(
     q: np.ndarray,
     k: np.ndarray,
     v: np.ndarray,
-    past: Any = None,
-    decay: Any = None,
-    beta: Any = None,
+    past: np.ndarray | None = None,
+    decay: np.ndarray | None = None,
+    beta: np.ndarray | None = None,
     **attributes: Any,
 ) -> tuple[np.ndarray, ...]:
     def by_head(x: np.ndarray, heads: int, wanted: int) -> np.ndarray:

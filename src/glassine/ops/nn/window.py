@@ -116,7 +116,7 @@ def checked_output(window: Window) -> Shape:
     return window.output
 
 
-def taps(x: np.ndarray, window: Window, fill: Any = 0) -> Iterator[np.ndarray]:
+def taps(x: np.ndarray, window: Window, fill: float | np.generic = 0) -> Iterator[np.ndarray]:
     """Yield, for each tap in row-major order, what it reads from the last axes of `x` at every output position."""
     margins = [(0, 0)] * (x.ndim - len(window.kernel)) + _margins(window, x.shape, window.output)
     padded = np.pad(x, margins, constant_values=fill) if any(map(any, margins)) else x

@@ -17,7 +17,7 @@ def logistic(scores: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-scores))
 
 
-def _softmax(scores: np.ndarray, counted: Any = True) -> np.ndarray:
+def _softmax(scores: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:
     powers = np.exp(scores - scores.max(1, keepdims=True)) * counted
     return powers / powers.sum(1, keepdims=True)
 

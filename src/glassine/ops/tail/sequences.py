@@ -195,7 +195,7 @@ def Optional(x: Type | None = None, *, type: Type | None = None) -> OptionalType
 
 
 @Optional.reference
-def _(x: Any = None, **_: Any) -> Any:
+def _(x: object = None, **_: Any) -> object:
     return x
 
 
@@ -206,7 +206,7 @@ def OptionalHasElement(x: Type | None = None) -> TensorType:
 
 
 @OptionalHasElement.reference
-def _(x: Any = None) -> np.ndarray:
+def _(x: object = None) -> np.ndarray:
     return np.array(x is not None)
 
 

@@ -59,7 +59,7 @@ def _forest(**a: Any) -> Forest:
         ids = np.add(a[f"nodes_{side}nodeids"], np.multiply(a[f"nodes_{side}leafs"], branches))
         return _indices(ids, branches + leaves, "node")
 
-    def with_leaves(values: Any, filler: Any = 0) -> np.ndarray:
+    def with_leaves(values: np.ndarray, filler: int = 0) -> np.ndarray:
         require_equal(len(values), branches, "its lists describe {} and {} nodes")
         return np.pad(values, (0, leaves), constant_values=filler)
 
