@@ -43,9 +43,13 @@ def test_quantized_lstm(direction, optional, per_channel, dtype, symbolic):
     check_lstm(inputs, direction=direction, symbolic=symbolic)
 
 
-@pytest.mark.parametrize("outputs", [3, ["", "h"]], ids=str)
-def test_quantized_lstm_with_short_and_empty_sequences(outputs):
-    check_lstm(lstm_inputs(2, optional="blhc", lengths=(1, 0, 3)), outputs, direction="bidirectional")
+def test_quantized_lstm_with_short_and_empty_sequences():
+    check_lstm(lstm_inputs(2, optional="blhc", lengths=(1, 0, 3)), direction="bidirectional")
+
+
+def test_quantized_lstm_with_only_its_last_state():
+    """No lengths here: without its first output, ONNX Runtime lets stale rows into the range of the hidden state."""
+    check_lstm(lstm_inputs(2, optional="bhc"), ["", "h"], direction="bidirectional")
 
 
 def test_quantized_lstm_with_weights_as_inputs():
