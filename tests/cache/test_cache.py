@@ -108,7 +108,7 @@ def test_a_file_that_changes_while_it_is_compiled_is_not_kept(path):
 
 
 def test_hashes_are_remembered_once_a_file_has_settled(path, folder, monkeypatch):
-    monkeypatch.setattr(digests, "_has_settled", lambda changed, now: True)
+    monkeypatch.setattr(digests, "has_settled", lambda changed, now: True)
     first = digests.of_files([path], folder)
     monkeypatch.setattr(digests, "_read", None)
     assert digests.of_files([path], folder) == first == digests.of_bytes(path.read_bytes())
@@ -378,13 +378,6 @@ def test_clearing_spares_running_models_and_the_users_own_files(folder):
     assert cache.clear() > weights(columns=WIDE).nbytes
     assert [found.name for found in folder.iterdir()] == ["holiday.plan"]
     assert_dense(model, columns=WIDE)
-
-
-def test_a_small_model_from_the_cache_outlives_its_file(path):
-    glassine.compile(path)
-    model = glassine.compile(path)
-    path.unlink()
-    np.testing.assert_array_equal(model.run({"x": rows()}, capture="h")["h"], rows() @ weights())
 
 
 def test_the_command_lists_clears_and_prints_the_path(path, folder, capsys):

@@ -11,6 +11,7 @@ import threading
 import onnx
 import pytest
 from onnxio.files import weighted_model
+from small_models import assert_dense, dense
 
 import glassine
 from glassine.errors import ModelError, UnsupportedError
@@ -95,6 +96,68 @@ def test_a_model_is_fetched_with_its_data_or_the_obstacle_is_named(load_all):
     assert "m.onnx_data" in progress and "%|" in progress
     cached, new = load_all(["hf://me/net/onnx/m.onnx", "hf://me/net/new.onnx"], HF_HUB_OFFLINE="1")[0].values()
     assert cached == "m.onnx" and "out of reach and the cache has no copy" in new
+
+
+class HubCache:
+    """The hub's cache with one repository, whose files may be blobs of its own or links into the shared store."""
+
+    def __init__(self, root, shared):
+        self.store, repository = root / "hub" / "blobs", root / "hub" / "models--me--net"
+        self.blobs, self.folder = repository / "blobs", repository / "snapshots" / COMMIT / "onnx"
+        self.model, self.data = self.folder / "m.onnx", self.folder / "m.data"
+        for folder in (self.store, self.blobs, self.folder):
+            folder.mkdir(parents=True)
+        (self.store / ".huggingface-shared-blobs").write_text("1\n")
+        onnx.save(dense(), self.model, save_as_external_data=True, location="m.data", size_threshold=0)
+        for path, digit in ((self.model, "1"), (self.data, "2")):
+            link(path, path.rename(self.blobs / path.name))
+            if path.name in shared:
+                stored = self.store / (digit * 2) / (digit * 64)
+                stored.parent.mkdir()
+                link(self.blobs / path.name, (self.blobs / path.name).rename(stored))
+
+
+def link(path, target):
+    path.unlink(missing_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+needs_links = pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+
+
+@needs_links
+@pytest.mark.parametrize("shared", [(), ("m.onnx",), ("m.data",), ("m.onnx", "m.data")], ids=str)
+def test_either_file_may_be_in_the_shared_store(tmp_path, shared):
+    hub = HubCache(tmp_path, shared)
+    link(tmp_path / "latest.onnx", hub.model)
+    (tmp_path / "alias").symlink_to("hub")
+    for path in (hub.model, tmp_path / "latest.onnx", tmp_path / "alias" / hub.model.relative_to(tmp_path / "hub")):
+        assert_dense(glassine.compile(path))
+
+
+def moved(hub, source, target):
+    target.parent.mkdir(exist_ok=True)
+    link(source, hub.data.resolve().rename(target))
+
+
+WAYS_OUT = {
+    "an unmarked store": lambda hub: (hub.store / ".huggingface-shared-blobs").unlink(),
+    "a link that skips the repository": lambda hub: link(hub.data, hub.data.resolve()),
+    "a neighbour of the model in the store": lambda hub: moved(hub, hub.data, hub.store / "11" / ("1" * 63 + "f")),
+    "a file of the store that is no blob": lambda hub: moved(hub, hub.blobs / "m.data", hub.store / "22" / "notes"),
+    "a blob that links out of the cache": lambda hub: moved(hub, hub.blobs / "m.data", hub.store.parents[1] / "other"),
+    "a store that links out of the cache": lambda hub: moved(hub, hub.data.resolve(), hub.store.parents[1] / "other"),
+}
+
+
+@needs_links
+@pytest.mark.parametrize("way_out", WAYS_OUT)
+def test_the_shared_store_opens_no_other_way_out_of_the_folder(tmp_path, way_out):
+    hub = HubCache(tmp_path, ("m.onnx", "m.data"))
+    WAYS_OUT[way_out](hub)
+    assert hub.data.is_file()
+    with pytest.raises(ModelError, match="links outside the model's folder"):
+        glassine.load(hub.model)
 
 
 def test_an_address_must_name_a_file():

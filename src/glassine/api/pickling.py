@@ -1,4 +1,4 @@
-"""A model on its way to another process, which may be on another kind of CPU."""
+"""Pickle a model for another process, which may be on another kind of CPU."""
 
 from __future__ import annotations
 
@@ -19,33 +19,38 @@ _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A recipe, and what it gave if that can be pickled."""
+class PickledModel:
+    """A model's recipe, and its compiled program if that can be pickled."""
 
     recipe: tuple[bytes, bytes]
     compiled: tuple[bytes, bytes] | None
     toolchain: str
 
     @staticmethod
-    def of(recipe: Recipe, compiled: Compiled) -> Parcel:
-        """Wrap up a model."""
+    def of(recipe: Recipe, compiled: Compiled) -> PickledModel:
+        """Serialise a model."""
         if _try_to_pack(recipe.options.passes) is None:
-            recipe = replace(recipe, options=replace(recipe.options, passes=_LeftBehind()))
-        return Parcel(_pack(recipe), _try_to_pack(compiled), toolchain.identity())
+            recipe = replace(recipe, options=replace(recipe.options, passes=_MissingPasses()))
+        return PickledModel(_pack(recipe), _try_to_pack(compiled), toolchain.identity())
 
     def open(self) -> tuple[Recipe, Compiled]:
-        """Return the model's parts, compiling again unless its code is good here."""
+        """Return the recipe and the program, which is compiled again if the CPU or the toolchain differs."""
         recipe = _unpack(*self.recipe)
         if self.compiled is not None and self.toolchain == toolchain.identity():
             return recipe, _unpack(*self.compiled)
         return recipe, recipe.build(general=False)
 
 
-class _LeftBehind:
+class _MissingPasses:
     """Stands for passes that could not be pickled. Most models never need them again."""
 
     def __iter__(self) -> Iterator[Any]:
         raise OptionError("the model must be compiled again, but its passes could not be pickled; compile it here")
+
+
+# Pickles of version 0.1.0 use these names.
+Parcel = PickledModel
+_LeftBehind = _MissingPasses
 
 
 def _pack(root: Any) -> tuple[bytes, bytes]:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import gc
+import importlib
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -15,13 +16,15 @@ from typing import TypeAlias
 from glassine.api.inputs import Port
 from glassine.api.options import Options
 from glassine.api.source import Source
-from glassine.cache.shelf import Shelf, shelf_for
+from glassine.cache.keys import CacheKey, key_for
 from glassine.ir import Graph, pin
 from glassine.ir.origins import select_nodes
+from glassine.jit import codegen, targets
 from glassine.jit.pool import dispatch, serve
 from glassine.runtime import Program, assemble
 from glassine.runtime.choice import best_executor
 from glassine.runtime.instructions import interpret
+from glassine.runtime.process import delaying_forks, pausing_collection
 from glassine.runtime.resources import note_garbage
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -32,7 +35,7 @@ _LARGE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Compiled:
-    """What compiling gives: plain data."""
+    """A compiled program with its inputs and outputs, as plain data."""
 
     program: Program
     inputs: tuple[Port, ...]
@@ -41,7 +44,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that it takes to compile a model again."""
+    """A model's source and options, from which it can be compiled again."""
 
     source: Source
     options: Options
@@ -53,34 +56,49 @@ class Recipe:
 
     def prepared(self, graph: Graph, *, general: bool) -> Graph:
         """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
-        from glassine.lower.prepare import prepare
+        with delaying_forks():
+            from glassine.lower.prepare import prepare
 
         options, kept = self.options, frozenset(select_nodes(self.options.keep_f32, graph))
         return prepare(graph, options.backend, options.passes, general, options.precision, kept, options.strict)
 
     def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
-        """Return the plan that bets on the common case, or the `general` one that makes no bets."""
-        shelf = self._shelf(general)
-        if shelf is not None and (found := shelf.fetch()) is not None:
-            self.source.skip_reading(found.external)
-            return found.compiled
-        with _compiling_the_runtime(), _without_collection():
+        """Return the plan that assumes the common case, or the `general` one that assumes nothing."""
+        key = self._cache_key(general)
+        if key is not None and (cached := key.fetch()) is not None:
+            self.source.keep_if_small()
+            return cached
+        # The collector would walk the growing graph again and again, and free nothing.
+        with _starting_the_compiler(), pausing_collection():
             graph = self.graph()
-            compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
+            with self._hashing(is_cached=key is not None):
+                compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
         del graph
-        if shelf is not None:
-            shelf.store(compiled, operators, self.source.files)
+        if key is not None:
+            key.store(compiled, operators)
         weights = sum(constant.nbytes for constant in compiled.program.constants.values())
-        if weights > _LARGE_BYTES and shelf is not None and (found := shelf.fetch()) is not None:
-            compiled = found.compiled
+        if weights > _LARGE_BYTES and key is not None:
+            compiled = key.fetch() or compiled
         note_garbage(weights)
         return compiled
 
-    def _shelf(self, general: bool) -> Shelf | None:
-        if self.source.serialized is None or self.source.changed():
+    def _cache_key(self, general: bool) -> CacheKey | None:
+        if self.source.contents is None:
             return None
         options = vars(self.options) | {"memory_limit": None, "passes": None, "general": general}
-        return shelf_for(self.source.serialized, options, self.options.passes)
+        return key_for(self.source.contents, options, self.options.passes)
+
+    @contextlib.contextmanager
+    def _hashing(self, *, is_cached: bool) -> Iterator[None]:
+        """Hash the source on another thread during this block: for the cache, and to recognise its files later."""
+        contents = self.source.contents
+        if contents is None or (isinstance(contents.model, bytes) and not is_cached):
+            yield
+            return
+        thread = threading.Thread(target=contents.whole_digest, name="glassine-hash", daemon=True)
+        thread.start()
+        yield
+        thread.join()  # but not after an error or Ctrl-C, since it may take seconds
 
     def _compile(self, graph: Graph, general: bool, progress: Progress | None) -> Compiled:
         from glassine.lower import lower
@@ -105,22 +123,16 @@ class Recipe:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pause the cyclic collector, which would walk the growing graph again and again, and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _starting_the_compiler() -> Iterator[None]:
+    """Import the compiler, and have LLVM compile what every program needs on another thread during this block."""
+    with contextlib.ExitStack() as stack:
+        with delaying_forks():
+            from concurrent.futures import ThreadPoolExecutor
 
-
-@contextlib.contextmanager
-def _compiling_the_runtime() -> Iterator[None]:
-    """Have LLVM start up and compile what every program needs, while this block reads and simplifies the model."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as thread:  # an error here comes up again where the code is needed
-        thread.submit(contextvars.copy_context().run, lambda: [code().address for code in (interpret, dispatch, serve)])
+            codegen.llvm()
+            targets.runnable()
+            thread = stack.enter_context(ThreadPoolExecutor(1))  # an error comes up again where the code is needed
+            routines = interpret, dispatch, serve
+            thread.submit(contextvars.copy_context().run, lambda: [routine().address for routine in routines])
+            importlib.import_module("glassine.lower")
         yield

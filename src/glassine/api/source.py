@@ -4,84 +4,133 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+import time
 from pathlib import Path
 from typing import Any
 
+from glassine.cache.contents import Contents, FileVersion
 from glassine.errors import ModelError
 from glassine.ir import Graph, clone
 from glassine.ir.origins import adopt
+from glassine.runtime.process import delaying_forks
 
 _KEPT_BYTES = 16 << 20
-"""A model no larger than this is kept whole, so that it outlives its file."""
+"""A model no larger than this, with its external data, is kept in memory so that it outlives its files."""
 
 
 class Source:
-    """A model that can be read again, as it was the first time."""
+    """A model that can be read again with the contents that it first had."""
 
     def __init__(self, given: Any) -> None:
         self._graph: Graph | None = None
         self._copy: bytes | None = None
+        self._external_copies: dict[str, bytes] = {}
         self.serialized = None if isinstance(given, Graph) else _resolve(given)
         """Its file or its bytes, unless it came as a graph."""
+        self.contents = None if self.serialized is None else Contents(self.serialized)
         if isinstance(given, Graph):
             self._graph = clone(given)[0]
             adopt(self._graph)
-        self._stamps = {self.serialized: _stamp(self.serialized)} if isinstance(self.serialized, Path) else {}
-
-    @property
-    def files(self) -> list[Path]:
-        """The model's file, then those of its external data once they are known."""
-        return list(self._stamps)
 
     def changed(self) -> Path | None:
-        """Return one of its files that is no longer what it was, if there is one."""
-        return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
+        """Return one of its files that no longer has the same contents, if there is one."""
+        return None if self.contents is None else self.contents.changed()
 
     def graph(self) -> Graph:
         """Return the model's graph, which must not be edited."""
+        copy, external_copies = self._copy, self._external_copies  # another thread may be about to drop them
         if self._graph is not None:
             return self._graph
-        from glassine.onnxio import read
+        with delaying_forks():
+            from glassine.onnxio import read
+            from glassine.onnxio.source import ModelWithData
 
-        if (changed := self.changed()) and self._copy is None:
-            raise ModelError(f"{changed} is needed again, but has changed since it was compiled; compile it again")
-        graph = read(self._copy if changed else self.serialized)
-        self._watch(graph.info["files"])
-        if self._is_small():
-            self._graph, self._copy = graph, None
+        assert self.contents is not None
+        if copy is not None:
+            graph = self._graph = read(ModelWithData(copy, external_copies))
+            self._copy, self._external_copies = None, {}
+            return graph
+        if self.contents.external is None:
+            return self._read_first(self.contents)
+        self._require_unchanged()
+        graph = read(self.serialized)
+        self._require_unchanged()
         return graph
 
-    def skip_reading(self, external: Iterable[Path]) -> None:
-        """Learn the files of a model that came from the cache, so that it can be read later as if it had been now."""
-        self._watch(external)
-        if self._graph is None and len(self._stamps) == 1 and self._is_small():
+    def keep_if_small(self) -> None:
+        """Copy the files of a small model that came from the cache, and so has not been read."""
+        contents = self.contents
+        if contents is None or self._graph is not None or self._copy is not None:
+            return
+        if isinstance(contents.model, FileVersion) and _is_small(contents):
             with contextlib.suppress(OSError):
-                self._copy = self.files[0].read_bytes()
+                copy = contents.model.path.read_bytes()
+                external = {location: file.path.read_bytes() for location, file in (contents.external or {}).items()}
+                if not contents.changed():
+                    self._external_copies, self._copy = external, copy
 
-    def _watch(self, paths: Iterable[Path]) -> None:
-        self._stamps = self._stamps | {path: _stamp(path) for path in paths if path not in self._stamps}
+    def _read_first(self, contents: Contents) -> Graph:
+        """Read a file and record its external data. Keep the graph if it is small or cannot be read again."""
+        from glassine.onnxio import read
+        from glassine.onnxio.source import external_locations
 
-    def _is_small(self) -> bool:
-        return bool(self._stamps) and sum(stamp[0] for stamp in self._stamps.values() if stamp) <= _KEPT_BYTES
+        assert isinstance(contents.model, FileVersion)
+        began, path, external = time.time_ns(), contents.model.path, {}
+        graph = read(path)
+        used = graph.info["files"][1:]
+        with contextlib.suppress(ModelError, OSError):  # a file has just gone, which the comparison below notices
+            external = contents.find_external(external_locations(path) if used and path.is_file() else ())
+        contents.external = external
+        is_as_read = (
+            contents.model.matches(path)
+            and list(dict.fromkeys(file.path for file in external.values())) == used
+            and not any(file.was_changed_since(began) for file in external.values())
+        )
+        if not is_as_read:
+            contents.model.invalidate()
+        if not is_as_read or _is_small(contents):
+            self._graph = graph
+        return graph
+
+    def _require_unchanged(self) -> None:
+        if changed := self.changed():
+            raise ModelError(f"{changed} is needed again, but has changed since it was compiled; compile it again")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickle. Those of version 0.1.0 know each file only by its size and its time of modification."""
+        stamps = state.pop("_stamps", None)
+        vars(self).update(state)
+        if stamps is None:
+            return
+        self._external_copies = {}
+        self.contents = None if self.serialized is None else Contents(self.serialized)
+        if self.contents is not None and isinstance(self.contents.model, FileVersion):
+            is_kept = self._graph is not None or self._copy is not None
+            if is_kept or any(_size_and_time(path) != stamp for path, stamp in stamps.items()):
+                self.contents.model.invalidate()
+                self.contents.external = {}
+
+
+def _is_small(contents: Contents) -> bool:
+    return contents.size + sum(file.size for file in (contents.external or {}).values()) <= _KEPT_BYTES
 
 
 def _resolve(given: Any) -> Path | bytes:
-    """Do without the reader if possible: it imports every operator, and a model from the cache needs none."""
+    """Return the file or the bytes of a model. The usual cases avoid the reader, which imports every operator."""
     if isinstance(given, str | os.PathLike) and os.path.isfile(given):
         return Path(os.fsdecode(given)).absolute()
     if isinstance(given, bytes):
         return given
-    from glassine.onnxio import resolve
+    with delaying_forks():
+        from glassine.onnxio import resolve
 
     found = resolve(given)
     return found.absolute() if isinstance(found, Path) else found
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Return a file's size and time. A pipe, whose time moves as it is filled, has neither."""
+def _size_and_time(path: Path) -> tuple[int, int] | None:
     try:
         found = path.stat()
     except OSError:
-        return ()
-    return (found.st_size, found.st_mtime_ns) if found.st_size else ()
+        return None
+    return found.st_size, found.st_mtime_ns

@@ -1,4 +1,4 @@
-"""A data set through a model: cut it into parts, and make those that are missing."""
+"""Run a data set through a model: cut it into parts, and compute those that are missing."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from glassine.batch.data import Data, open_data
 from glassine.batch.parts import Parts
 from glassine.batch.predictor import ERROR, Predictor
 from glassine.batch.worker import ROW, Job, Worker
-from glassine.cache import digests, files
-from glassine.errors import InputError, OptionError, RunError
+from glassine.cache import digests
+from glassine.errors import InputError, ModelError, OptionError, RunError
 
 _PART_BYTES, _MOST_ROWS = 64 << 20, 4096
-"""A part is in memory whole, and is what a kill can cost. A larger one has more rows of each length to batch."""
+"""The size of a part. It is held in memory whole and redone after a kill, but a larger one fills batches better."""
 
 _SAMPLE_ROWS, _TYPICAL_SIZE = 16, 128
+
+_TAIL_BYTES = 64 << 10
+"""How much of the end of each data file is hashed. Parquet keeps its statistics there, and NPZ its checksums."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,13 @@ class Summary:
     """What a job has done, in this run and those before it."""
 
     rows: int
-    """Of the data."""
+    """The rows of the data."""
     rejected: int
     """The rows that were set aside."""
     resumed: int
     """The rows that an earlier run had done."""
     seconds: float
-    """Of this run."""
+    """The time that this run took."""
 
 
 def run(
@@ -68,7 +71,9 @@ def run(
         raise InputError(f"{path} has no rows")
     report("compiling", 0, 1)
     job = _plan(predictor, path, table, parts, part_rows)
-    parts.claim(_describe(job, table))
+    description = _describe(job, table)
+    # The folders of version 0.1.0 record neither of these.
+    parts.claim(description, unrecorded={"strictness": False, "data contents": description["data contents"]})
 
     sizes = [min(job.part_rows, table.rows - start) for start in range(0, table.rows, job.part_rows)]
     missing = [index for index in range(len(sizes)) if parts.count(index) is None]
@@ -118,19 +123,28 @@ def _plan(predictor: Predictor, path: Path, table: Data, parts: Parts, part_rows
 def _describe(job: Job, table: Data) -> dict[str, Any]:
     """Return what must be the same for parts to belong together. Threads and workers may change between runs."""
     predictor, recipe = job.predictor, job.predictor.model._recipe
-    source, options = recipe.source, recipe.options
-    model = source.serialized
+    contents, options = recipe.source.contents, recipe.options
+    if contents is None or (model := contents.whole_digest()) is None:
+        raise ModelError(
+            "the model is not in a file that stayed the same while it was compiled, so no job can record it"
+        )
     return {
-        "model": digests.of_bytes(model)
-        if isinstance(model, bytes)
-        else digests.of_files(source.files, files.folder()),
+        "model": model,
         "data": [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in table.files],
+        "data contents": digests.of_value(*map(_digest_of_tail, table.files)),
         "columns": job.carried,
         "outputs": list(predictor._arrange(table.columns)[2]),
         "pooling": predictor._pool,
         "precision": (options.precision, options.keep_f32),
+        "strictness": options.strict,
         "rows per part": job.part_rows,
     }
+
+
+def _digest_of_tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        return digests.of_bytes(file.read())
 
 
 def _make_here(job: Job, indices: Sequence[int]) -> Iterator[int]:

@@ -30,12 +30,15 @@ class Parts:
         """The folder of the rows that were set aside."""
         return self.folder / _REJECTED
 
-    def claim(self, job: Mapping[str, Any]) -> None:
-        """Make the folder this job's, unless it holds anything else."""
+    def claim(self, job: Mapping[str, Any], unrecorded: Mapping[str, Any]) -> None:
+        """Record the job in the folder, or check that it is the one recorded. Refuse a folder with other files.
+
+        `unrecorded` gives the values to assume for keys that an older record lacks.
+        """
         manifest, job = self.folder / _MANIFEST, json.loads(json.dumps(job, default=repr))
         if manifest.is_file():
             try:
-                before = dict(json.loads(manifest.read_bytes()))
+                before = dict(unrecorded) | dict(json.loads(manifest.read_bytes()))
             except (ValueError, TypeError):
                 before = {}
             if changed := [key for key in job if key not in before or before[key] != job[key]]:
@@ -75,7 +78,7 @@ class Parts:
         return pq.read_table(min(self.rejected.glob("part-*.parquet")), columns=[column])[column][0].as_py()
 
     def sweep(self) -> None:
-        """Delete the drafts that killed writers left."""
+        """Delete the temporary files that killed writers left."""
         for draft in self.folder.glob(f"{_DRAFT}*"):
             draft.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""Hashes of the contents of files, remembered for as long as the files are seen not to have changed."""
+"""Digests of the contents of files, remembered until the files change."""
 
 from __future__ import annotations
 
@@ -8,11 +8,22 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from glassine.cache import files
 
 CHUNK = 1 << 22
 """Large, so that a thread that hashes seldom has to wait for the GIL."""
+
+
+class Stamp(NamedTuple):
+    """The facts about a file that change when its contents do."""
+
+    size: int
+    inode: int
+    modified: int
+    changed: int
+    """Its ctime, which no program can set."""
 
 
 def of_value(*parts: object) -> str:
@@ -36,7 +47,7 @@ def of_files(paths: Sequence[str | Path], root: Path | None) -> str:
         if file.read(33) == of_value(stamps, digest).encode():
             return digest
     digest = _read(paths)
-    if stamps == [stamp(path) for path in paths] and all(_has_settled(found[-1], began) for found in stamps):
+    if stamps == [stamp(path) for path in paths] and all(has_settled(found.changed, began) for found in stamps):
         with contextlib.suppress(OSError):
             files.create(root)
             with files.replacing(note) as file:
@@ -44,15 +55,18 @@ def of_files(paths: Sequence[str | Path], root: Path | None) -> str:
     return digest
 
 
-def stamp(path: str | Path) -> tuple[int, ...]:
-    """Return what changes when a file does. The last is the time of that change, which no program can set."""
+def stamp(path: str | Path) -> Stamp:
+    """Return a file's present stamp."""
     status = os.stat(path)
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _has_settled(changed: int, now: int) -> bool:
-    """Say whether a further change would get a later time. File systems count in clock ticks, or even in seconds."""
-    return now - changed > (20_000_000 if changed % 1_000_000_000 else 2_000_000_000)
+def has_settled(changed: int, now: int) -> bool:
+    """Say whether a further change to a file would get a later ctime than `changed`.
+
+    File systems count in clock ticks, or even in seconds. On Windows, ctime is the time of creation.
+    """
+    return os.name == "posix" and now - changed > (20_000_000 if changed % 1_000_000_000 else 2_000_000_000)
 
 
 def _read(paths: Sequence[str | Path]) -> str:

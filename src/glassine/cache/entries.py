@@ -1,15 +1,14 @@
 """One compiled model on disk: a fixed head, a description, a pickle, then the arrays.
 
-Each part has a checksum. That of the arrays, which may be gigabytes, is checked only if the file is not *sealed*: its
-time of modification has a mark in its last six digits, which any write removes and which differs after a restart, in
-which unwritten pages may have been lost. The rest of that time says when it was last used.
+Each part has a checksum. The arrays may be gigabytes, so theirs is checked only if the file is not *sealed*. The seal
+is a mark in the last six digits of the file's mtime. Any write removes it, and so does a restart, which may have lost
+unwritten pages. The rest of the mtime says when the entry was last used.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import mmap
 import os
 import pickle
 import struct
@@ -26,9 +25,10 @@ from glassine.cache.image import Image, restore
 from glassine.jit.direct import aligned
 from glassine.jit.tensor import ALIGNMENT
 from glassine.runtime.arenas import HUGE_PAGE
+from glassine.runtime.host import map_file
 
 MAPPED = 1 << 20
-"""Smaller data is read instead: a mapping holds a file descriptor."""
+"""Smaller data is read instead: a process may have only so many mappings."""
 
 _MAGIC, _LAYOUT = b"glassin1", struct.Struct("<8s6Q")
 _MILLISECOND = 1_000_000
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 class Damaged(Exception):
-    """A file is not as it was written."""
+    """An entry is truncated, misnamed or fails a checksum."""
 
 
 class _Head(NamedTuple):
@@ -101,7 +101,7 @@ class Reader:
             is_sealed = self._status.st_mtime_ns % _MILLISECOND == _mark(head)
             if not is_sealed and _checksum(iter(lambda: file.read(HUGE_PAGE), b"")) != head.data_sum:
                 raise Damaged
-            data = _mapped(file)[head.data_start :]
+            data = map_file(file.fileno(), self._status.st_size)[head.data_start :]
         _seal(file, head)
         return restore(pickled, data)
 
@@ -140,7 +140,7 @@ def write(path: Path, description: dict[str, Any], image: Image) -> None:
 
 
 def _in_huge_pages(parts: Iterable[np.ndarray]) -> Iterator[memoryview]:
-    """Cut bytes into whole huge pages. Written so, a file can be cached and mapped in them, as anonymous memory is."""
+    """Cut bytes into chunks of one huge page, so that the system can cache and map the file in huge pages."""
     page, filled = np.empty(HUGE_PAGE, np.uint8), 0
     for part in parts:
         while len(part):
@@ -150,14 +150,6 @@ def _in_huge_pages(parts: Iterable[np.ndarray]) -> Iterator[memoryview]:
                 yield page.data
                 filled = 0
     yield page[:filled].data
-
-
-def _mapped(file: BinaryIO) -> np.ndarray:
-    """Pages come in as they are first read, so the rows of an embedding that no input names never do."""
-    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with contextlib.suppress(OSError, AttributeError):  # a system without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def _checksum(chunks: Iterable[Any]) -> int:
@@ -175,7 +167,7 @@ def _mark(head: _Head) -> int:
 
 
 def _boot() -> bytes:
-    """Return something that differs after a restart."""
+    """Return an identifier of this boot of the machine."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:

@@ -22,9 +22,9 @@ PLAN, DIGEST, PART = ".plan", ".digest", ".part"
 
 DEFAULT_SIZE = "10GB"
 MOST_FILES = {PLAN: 1000, DIGEST: 4000}
-"""Small files are bounded by their number, which is what listing the folder pays for."""
+"""The most files of each kind, which bounds the time to list the folder."""
 ABANDONED_SECONDS = 600
-"""An unfinished file that has not grown for so long has lost its writer."""
+"""An unfinished file that has not grown for this long is taken to be abandoned."""
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(plan|digest|part)")

@@ -1,7 +1,7 @@
 """Digests of the user's rules and operators: of their code, and of everything that the code can read.
 
-Only what is known to be closed has one: plain data, Python functions, and the parts of glassine, NumPy and the
-standard library that compute without looking outside. Whatever else a function reaches may give any answer.
+Only pure code has one: code that reaches nothing but plain data, Python functions, and the parts of glassine, NumPy and
+the standard library that read no outside state.
 """
 
 from __future__ import annotations
@@ -26,21 +26,21 @@ _BUILT_INS = {
     "int", "isinstance", "iter", "len", "list", "map", "max", "min", "next", "pow", "range", "reversed", "round", "set",
     "slice", "sorted", "str", "sum", "tuple", "zip",
 }  # fmt: skip
-_WAYS_OUT = {
+_IMPURE_NAMES = {
     "random", "datetime64", "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "DataSource", "save",
     "savez", "savez_compressed", "savetxt", "tofile", "dump", "ctypes", "ctypeslib", "testing", "attrgetter",
     "methodcaller", "os", "sys", "time", "environ", "importlib", "Path", "onnxio", "cache", "compile", "insight",
     "batch", "ort", "onednn",
 }  # fmt: skip
 """Names in those libraries that lead to files, clocks, chance or reflection."""
-_LEAKS = ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
+_IMPURE_OPCODES = ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
 _CODE_FIELDS = (
     "co_name", "co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_argcount",
     "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_exceptiontable",
 )  # fmt: skip
 
 
-class _Open(Exception):
+class _NoFingerprint(Exception):
     """A value may depend on something that no digest covers."""
 
 
@@ -92,7 +92,7 @@ class _Describer:
             return tuple(getattr(value, field) for field in _CODE_FIELDS)
         if kind is FunctionType:
             return _function_parts(value)
-        if kind is ModuleType and _is_closed(value.__name__):
+        if kind is ModuleType and _is_pure(value.__name__):
             return (value.__name__,)
         if name := _library_name(value):
             return (name,)
@@ -103,16 +103,16 @@ class _Describer:
                 return kind, reduced
             _, arguments, *state = reduced
             return kind, arguments, *(tuple(part) if isinstance(part, Iterator) else part for part in state)
-        raise _Open
+        raise _NoFingerprint
 
 
 def _function_parts(function: FunctionType) -> tuple[Any, ...]:
     cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
     held = function.__name__, function.__defaults__, function.__kwdefaults__, vars(function), cells
     home, code = function.__globals__.get("__name__", ""), function.__code__
-    if _is_closed(home) and vars(sys.modules[home]) is function.__globals__:  # it may still wrap one of the user's
-        if function.__name__.lstrip("_") in _WAYS_OUT:
-            raise _Open
+    if _is_pure(home) and vars(sys.modules[home]) is function.__globals__:  # it may still wrap one of the user's
+        if function.__name__.lstrip("_") in _IMPURE_NAMES:
+            raise _NoFingerprint
         return home, code.co_qualname, code.co_firstlineno, held
     read = tuple(
         (name, function.__globals__[name] if name in function.__globals__ else getattr(builtins, name))
@@ -124,12 +124,12 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
 def _globals_read(code: CodeType) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
         name = instruction.argval
-        if instruction.opname in _LEAKS:
-            raise _Open
+        if instruction.opname in _IMPURE_OPCODES:
+            raise _NoFingerprint
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield name
-        elif instruction.opcode in dis.hasname and (name in _WAYS_OUT or name.startswith("__")):
-            raise _Open
+        elif instruction.opcode in dis.hasname and (name in _IMPURE_NAMES or name.startswith("__")):
+            raise _NoFingerprint
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals_read(constant)
@@ -139,14 +139,14 @@ def _library_name(value: Any) -> str | None:
     """Return the name of a class or a native function that is a fixed part of a library."""
     name = getattr(value, "__name__", None)
     home = getattr(value, "__module__", None) or type(value).__module__
-    if not isinstance(name, str) or name in _WAYS_OUT or getattr(sys.modules.get(home), name, None) is not value:
+    if not isinstance(name, str) or name in _IMPURE_NAMES or getattr(sys.modules.get(home), name, None) is not value:
         return None
     is_error = isinstance(value, type) and issubclass(value, Exception)
-    is_known = name in _BUILT_INS or is_error if home == "builtins" else _is_closed(home)
+    is_known = name in _BUILT_INS or is_error if home == "builtins" else _is_pure(home)
     is_wrapper = not isinstance(value, type) and type(value).__module__.startswith(("glassine.", "functools"))
     return f"{home}.{name}" if is_known and not is_wrapper else None
 
 
-def _is_closed(module: str) -> bool:
+def _is_pure(module: str) -> bool:
     parts = module.split(".")
-    return parts[0] in _LIBRARIES and _WAYS_OUT.isdisjoint(parts)
+    return parts[0] in _LIBRARIES and _IMPURE_NAMES.isdisjoint(parts)

@@ -19,7 +19,7 @@ _HOMES_OF_OPERATORS = ("glassine.ops", "glassine.onnxio", "glassine.lower")
 
 
 class Image:
-    """The parts of an object. It raises what `pickle` does if there is one that cannot be kept."""
+    """An object serialised as a pickle and separate arrays. It raises `pickle`'s errors if that cannot be done."""
 
     def __init__(self, root: Any) -> None:
         stream = io.BytesIO()
@@ -75,7 +75,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _offset_of(self, array: np.ndarray) -> int:
-        """Keep the same bytes once, however many arrays view them."""
+        """Return the offset of an array in the data. Arrays that view the same bytes share one."""
         place = array.ctypes.data, array.nbytes
         if place not in self._offsets:
             self._offsets[place] = self.size

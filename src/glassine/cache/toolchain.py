@@ -33,7 +33,7 @@ def identity() -> str:
 def is_as_imported() -> bool:
     """Say whether our source files are older than their import. If not, `identity` may describe other code."""
     imported = sys.modules["glassine"]._IMPORTED
-    return all(digests.stamp(path)[-1] < imported for path in _sources(_PACKAGE))
+    return all(digests.stamp(path).changed < imported for path in _sources(_PACKAGE))
 
 
 def users_operators() -> dict[Op, str | None]:

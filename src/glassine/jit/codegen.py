@@ -1,13 +1,14 @@
-"""LLVM text to object code. Several threads may be at it at once."""
+"""Compile LLVM text to object code, on several threads at once."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from glassine.jit.targets import Target
@@ -15,19 +16,35 @@ from glassine.jit.targets import Target
 MOST_THREADS = 4
 
 
-class _Bench:
-    """What one thread needs to itself: LLVM is thread-safe as long as contexts and target machines are not shared."""
+class _MachineCache:
+    """Target machines for one thread at a time. LLVM is thread-safe if contexts and machines are not shared."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.machines: dict[Target, Any] = {}
 
 
-_benches = [_Bench() for _ in range(MOST_THREADS)]
+_caches = [_MachineCache() for _ in range(MOST_THREADS)]
+_held_for_fork: list[ExitStack] = []
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's call
-    for _lock in (bench.lock for bench in _benches):
-        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+def _before_fork() -> None:
+    """Wait until no other thread is inside LLVM, whose state a child could not use."""
+    held = ExitStack()
+    for cache in _caches:
+        held.enter_context(cache.lock)
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        held.enter_context(library._lock)  # any thread takes it to free an object of LLVM's
+    _held_for_fork.append(held)
+
+
+def _after_fork() -> None:
+    if _held_for_fork:  # it is empty if this module was imported while the fork was waiting
+        _held_for_fork.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @functools.cache
@@ -59,7 +76,10 @@ def object_code(text: str, target: Target) -> bytes:
 
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    """Kernels arrive vectorised and unrolled, so a few clean-up passes do as well as O2, faster and leaking less."""
+    """Yield the optimised module and its target machine.
+
+    Kernels arrive vectorised and unrolled, so a few clean-up passes do as well as O2, faster and leaking less.
+    """
     parse = llvm().parse_assembly
     with _machine(target) as machine, llvm().create_context() as context, parse(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -75,16 +95,16 @@ def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
 
 @contextmanager
 def _machine(target: Target) -> Iterator[Any]:
-    """Lend the target machine of a free bench, or wait for the first one's."""
-    bench = next((bench for bench in _benches if bench.lock.acquire(blocking=False)), None)
-    if bench is None:
-        (bench := _benches[0]).lock.acquire()
+    """Yield a target machine that no other thread is using, waiting if there is none."""
+    cache = next((cache for cache in _caches if cache.lock.acquire(blocking=False)), None)
+    if cache is None:
+        (cache := _caches[0]).lock.acquire()
     try:
-        if target not in bench.machines:
+        if target not in cache.machines:
             features = [feature if feature.startswith("-") else f"+{feature}" for feature in target.features]
             listed = ",".join(features + ["-prefer-256-bit"] * (target.lanes == 16))
             create = llvm().Target.from_triple(target.triple).create_target_machine
-            bench.machines[target] = create(target.cpu, listed, opt=2, reloc="pic", codemodel="small", jit=True)
-        yield bench.machines[target]
+            cache.machines[target] = create(target.cpu, listed, opt=2, reloc="pic", codemodel="small", jit=True)
+        yield cache.machines[target]
     finally:
-        bench.lock.release()
+        cache.lock.release()

@@ -21,7 +21,7 @@ from glassine.jit.targets import Target
 VERSION = llvmlite.__version__
 
 KEPT = 512
-"""How much code outlives its last user. LLVM leaks a little for each module, so compiling again is not free."""
+"""How many recent functions stay cached when unused. Compiling again is not free: LLVM leaks for each module."""
 
 # All that code may call. Anything else is refused at link time, where a missing symbol would otherwise crash later.
 _ANGLES = ("sin", "cos", "sincos", "asin", "acos", "atan")
@@ -64,7 +64,7 @@ class Code:
 
     @property
     def address(self) -> int:
-        """Where the function is, for as long as this object lives."""
+        """The function's address, which is valid for as long as this object lives."""
         if self._loaded is None:
             image, imports = self.image, _imports() | {code.symbol: code.address for code in self.callees}
             with _lock:

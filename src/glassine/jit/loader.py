@@ -40,7 +40,7 @@ class _Declined(Exception):
 
 
 def load(image: bytes, entry: str, imports: Mapping[str, int]) -> tuple[Any, int] | None:
-    """Return what keeps `image` in executable memory, and the address of its symbol `entry`; or `None` to decline."""
+    """Load `image`, and return its mapping and the address of its symbol `entry`, or `None` to decline."""
     try:
         linked, start = _link(image, entry, imports)
         pages = mmap.mmap(-1, len(linked), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -52,7 +52,7 @@ def load(image: bytes, entry: str, imports: Mapping[str, int]) -> tuple[Any, int
 
 
 def _link(image: bytes, entry: str, imports: Mapping[str, int]) -> tuple[bytearray, int]:
-    """Return bytes that run at any page, and the offset of `entry` in them."""
+    """Return position-independent code, and the offset of `entry` in them."""
     machine, table, count = _HEADER.unpack_from(image)
     if not image.startswith(_ELF64_LITTLE_ENDIAN) or machine != _X86_64:
         raise _Declined

@@ -43,32 +43,32 @@ _LINE = 16
 _BUSY, _ACQUIRE, _RELEASE = 0, 1, 2
 _CODE, _BLOCK, _ITERATIONS, _TASKS, _SCRATCH, _STRIDE = range(_LINE, _LINE + 6)
 _PENDING = 2 * _LINE
-_SEATS = 3 * _LINE
-_SHARE, _ASLEEP, _LOCK, _POOL, _INDEX = range(5)  # of a seat; seat 0 is the caller's
+_STATES = 3 * _LINE
+_SHARE, _ASLEEP, _LOCK, _POOL, _INDEX = range(5)  # of a thread's state; thread 0 is the caller
 # A share is the next task, the end of its tasks and the job's thread count, in fields of this many bits.
 _FIELD = 20
 
 
-def _seat(pool: Tensor, index: Any) -> Tensor:
-    return memory(pool.address(_SEATS + index * _LINE))
+def _state_of(pool: Tensor, index: Any) -> Tensor:
+    return memory(pool.address(_STATES + index * _LINE))
 
 
 def _fields(share: Number) -> list[Number]:
     return [(share >> (field * _FIELD)) & ((1 << _FIELD) - 1) for field in range(3)]
 
 
-def _has_tasks(seat: Tensor) -> Number:
-    first, end, _ = _fields(atomic_load(seat.address(_SHARE)))
+def _has_tasks(state: Tensor) -> Number:
+    first, end, _ = _fields(atomic_load(state.address(_SHARE)))
     return first < end
 
 
-def _wake(pool: Tensor, seat: Tensor) -> None:
-    with when(atomic_load(seat.address(_ASLEEP)) != 0), when(atomic_swap(seat.address(_ASLEEP), 0) != 0):
-        call(pool[_RELEASE], seat[_LOCK])
+def _wake(pool: Tensor, state: Tensor) -> None:
+    with when(atomic_load(state.address(_ASLEEP)) != 0), when(atomic_swap(state.address(_ASLEEP), 0) != 0):
+        call(pool[_RELEASE], state[_LOCK])
 
 
-def _wait(pool: Tensor, seat: Tensor, ready: Any) -> None:
-    """Spin, then sleep, until `ready()`. Whoever clears the seat's flag owes its lock one release."""
+def _wait(pool: Tensor, state: Tensor, ready: Any) -> None:
+    """Spin, then sleep, until `ready()`. Whoever clears the thread's asleep flag must release its lock once."""
     spins = variable(0)
     with forever() as leave:
         leave(ready())
@@ -76,20 +76,20 @@ def _wait(pool: Tensor, seat: Tensor, ready: Any) -> None:
         spins += 1
         with when(spins > SPINS):
             spins.set(0)
-            atomic_store(seat.address(_ASLEEP), 1)
+            atomic_store(state.address(_ASLEEP), 1)
             with when(ready()):
-                leave(atomic_swap(seat.address(_ASLEEP), 0) != 0)
-            call(pool[_ACQUIRE], seat[_LOCK], 1)
+                leave(atomic_swap(state.address(_ASLEEP), 0) != 0)
+            call(pool[_ACQUIRE], state[_LOCK], 1)
 
 
 def _work(pool: Tensor, me: Any, threads: Number) -> None:
     """Do tasks until none is left to claim."""
     for turn in loop(threads):
-        share = _seat(pool, (me + turn) % threads).address(_SHARE)
+        share = _state_of(pool, (me + turn) % threads).address(_SHARE)
         with forever() as leave:
             seen = atomic_load(share)
-            first, end, invited = _fields(seen)
-            leave((first >= end) | (invited <= me))
+            first, end, job_threads = _fields(seen)
+            leave((first >= end) | (job_threads <= me))
             # The owner takes a quarter of what is left at a time; a thief takes one task.
             count = select(turn == 0, at_least((end - first) >> 2, 1), 1)
             with when(compare_and_swap(share, seen, select(turn == 0, seen + count, seen - (1 << _FIELD)))):
@@ -98,17 +98,17 @@ def _work(pool: Tensor, me: Any, threads: Number) -> None:
                 begin, stop = (t * each + at_most(t, extra) for t in (task, task + count))
                 call(pool[_CODE], pool[_BLOCK], begin, stop, pool[_SCRATCH] + me * pool[_STRIDE])
                 with when(atomic_add(pool.address(_PENDING), -count) == count):
-                    _wake(pool, _seat(pool, 0))
+                    _wake(pool, _state_of(pool, 0))
 
 
 @routine
 def serve(address: Number) -> None:
-    """The life of the worker whose seat is at `address`."""
-    seat = memory(address)
-    pool = memory(seat[_POOL])
+    """Run the main loop of the worker whose state is at `address`."""
+    state = memory(address)
+    pool = memory(state[_POOL])
     with forever():
-        _wait(pool, seat, lambda: _has_tasks(seat))
-        _work(pool, seat[_INDEX], _fields(atomic_load(seat.address(_SHARE)))[2])
+        _wait(pool, state, lambda: _has_tasks(state))
+        _work(pool, state[_INDEX], _fields(atomic_load(state.address(_SHARE)))[2])
 
 
 @routine
@@ -138,12 +138,12 @@ def dispatch(
             pool[word] = value
         for thread in loop(threads):
             first, end = thread * tasks // threads, (thread + 1) * tasks // threads
-            seat = _seat(pool, thread)
-            atomic_store(seat.address(_SHARE), first | (end << _FIELD) | (threads << 2 * _FIELD))
+            state = _state_of(pool, thread)
+            atomic_store(state.address(_SHARE), first | (end << _FIELD) | (threads << 2 * _FIELD))
             with when(cycles >= WAKE_CYCLES):
-                _wake(pool, seat)
+                _wake(pool, state)
         _work(pool, 0, threads)
-        _wait(pool, _seat(pool, 0), lambda: atomic_load(pool.address(_PENDING)) == 0)
+        _wait(pool, _state_of(pool, 0), lambda: atomic_load(pool.address(_PENDING)) == 0)
         atomic_store(pool.address(_BUSY), 0)
 
 
@@ -154,7 +154,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        words = _SEATS + MAX_THREADS * _LINE
+        words = _STATES + MAX_THREADS * _LINE
         # Never freed, since workers may read it until the process ends.
         block = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(8 * (words + _LINE))
         self.address: int = block + -block % (8 * _LINE)
@@ -170,7 +170,7 @@ class Pool:
             self._words[word] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
 
     def reserve(self, threads: int, worker: Code | None = None) -> None:
-        """Have workers enough for jobs of `threads` threads, the caller included. Call it before `dispatch`.
+        """Start enough workers for jobs of `threads` threads, the caller included. Call it before `dispatch`.
 
         `worker` is the code of `serve`, if the caller has it compiled already.
         """
@@ -180,11 +180,11 @@ class Pool:
             for index in range(self.threads, min(threads, MAX_THREADS)):
                 lock = _python("PyThread_allocate_lock", ctypes.c_void_p)()
                 _python("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
-                seat = _SEATS + index * _LINE
-                self._words[[seat + _LOCK, seat + _POOL, seat + _INDEX]] = lock, self.address, index
+                state = _STATES + index * _LINE
+                self._words[[state + _LOCK, state + _POOL, state + _INDEX]] = lock, self.address, index
                 if index:  # if the system refuses a thread, the others steal its share
                     start = _python("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
-                    start((worker or serve()).pin(), self.address + 8 * seat)
+                    start((worker or serve()).pin(), self.address + 8 * state)
                 self.threads = index + 1
 
 

@@ -1,4 +1,4 @@
-"""What kernels rarely need and the pool and the plan interpreter do: atomics, spinning, checked arithmetic, failure."""
+"""Atomics, spinning, checked arithmetic and failure reports, mainly for the thread pool and the plan interpreter."""
 
 from __future__ import annotations
 

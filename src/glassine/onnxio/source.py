@@ -1,24 +1,40 @@
-"""From what a user names to a parsed model with its weights loaded."""
+"""Find the model that a user names, parse it and load its weights."""
 
 from __future__ import annotations
 
 import mmap
 import os
 import posixpath
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from glassine.errors import ModelError, did_you_mean
+from glassine.external_data import check_location
 from glassine.onnxio import formats, hub, wire
 from glassine.onnxio.proto import ModelProto, TensorProto, to_dict
-from glassine.onnxio.tensors import EXTERNAL, Loader, check_location
+from glassine.onnxio.tensors import EXTERNAL, Loader, open_unchanging
+
+_MAPPED_BYTES = 16 << 20
+"""A smaller file is read instead of mapped: a mapping kills the process if its file is truncated."""
+
+
+class ModelWithData(bytes):
+    """The bytes of a model, with the contents of its external data by location."""
+
+    external: Mapping[str, bytes]
+
+    def __new__(cls, model: bytes, external: Mapping[str, bytes]) -> ModelWithData:
+        self = super().__new__(cls, model)
+        self.external = external
+        return self
 
 
 def resolve(source: Any) -> Path | bytes:
     """Return the local file or the bytes that `source` stands for. A model on the hub is fetched with its data."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
+        return source if isinstance(source, ModelWithData) else bytes(source)
     if hasattr(source, "SerializeToString"):
         return _serialize(source)
     if not isinstance(source, str | os.PathLike):
@@ -44,27 +60,33 @@ def load(source: Path | bytes) -> tuple[ModelProto, list[Path]]:
     path = source if isinstance(source, Path) else None
     with ExitStack() as closing:
         data, file = _open(source, closing) if isinstance(source, Path) else (source, None)
-        tensors: list[TensorProto] = []
-        try:
-            model = _decode(data, tensors)
-        except wire.Malformed as error:
-            data, file, tensors = formats.convert_or_explain(data, error), None, []
-            model = _decode(data, tensors)
-        loader = Loader(data, file, path, closing)
+        model, tensors, parsed = _parse(data)
+        in_memory = source.external if isinstance(source, ModelWithData) else {}
+        loader = Loader(parsed, file if parsed is data else None, path, closing, in_memory)
         for tensor in tensors:
             loader.load(tensor)
-        return model, [*([path.absolute()] if path else []), *loader.external]
+        return model, [path.absolute(), *loader.external] if path else []
 
 
 def _open(path: Path, closing: ExitStack) -> tuple[Any, Any]:
-    """Map the file, so that parsing touches only the pages between the weights."""
-    file = closing.enter_context(path.open("rb", buffering=0))
+    """Return a file's bytes, and the open file if they are mapped. Parsing then skips the pages of the weights."""
+    file = closing.enter_context(open_unchanging(path))
+    if path.is_char_device():
+        raise ModelError("it is a device, not a model file")
+    if os.fstat(file.fileno()).st_size >= _MAPPED_BYTES:
+        with suppress(OSError, ValueError):  # a file system that cannot map
+            return closing.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), file
+    return file.read(), None
+
+
+def _parse(data: Any) -> tuple[ModelProto, list[TensorProto], Any]:
+    """Return the model, its tensors, and the binary form that they point into: `data`, unless that is text."""
+    tensors: list[TensorProto] = []
     try:
-        return closing.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), file
-    except (OSError, ValueError):  # it is empty, or a pipe, or on a file system that cannot map
-        if path.is_char_device():
-            raise ModelError("it is a device, not a model file") from None
-        return file.read(), None
+        return _decode(data, tensors), tensors, data
+    except wire.Malformed as error:
+        binary, tensors = formats.convert_or_explain(data, error), []
+        return _decode(binary, tensors), tensors, binary
 
 
 def _decode(data: Any, tensors: list[TensorProto]) -> ModelProto:
@@ -101,10 +123,9 @@ def _download(address: str) -> Path:
 
 def external_locations(path: Path) -> list[str]:
     """Return the files of external data that a model names, as it names them."""
-    tensors: list[TensorProto] = []
     try:
         with ExitStack() as closing:
-            wire.decode(ModelProto, _open(path, closing)[0], tensors)
+            tensors = _parse(_open(path, closing)[0])[1]
         named = [to_dict(t.external_data).get("location", "") for t in tensors if t.data_location == EXTERNAL]
         for location in named:
             check_location(location)

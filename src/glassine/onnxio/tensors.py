@@ -1,13 +1,15 @@
-"""Tensors between their forms in a file and NumPy arrays."""
+"""Convert tensors between their forms in a file and NumPy arrays."""
 
 from __future__ import annotations
 
+import io
 import math
 import os
+import stat
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +17,7 @@ import numpy as np
 from glassine.dims import MAX_SIZE
 from glassine.dtypes import DType, boolean, c64, c128, f32, f64, i64, string, u32, u64
 from glassine.errors import GlassineError, ModelError
+from glassine.external_data import check_location, locate
 from glassine.onnxio.proto import SparseTensorProto, TensorProto, to_dict
 from glassine.onnxio.wire import unpack_varints
 
@@ -32,10 +35,20 @@ _TYPED_FIELDS = {
 
 
 class Loader:
-    """Gives each tensor of one model its `array`, which is read-only and owns its memory."""
+    """Gives each tensor of one model its `array`, which is read-only and owns its memory.
 
-    def __init__(self, data: Any, file: BinaryIO | None, path: Path | None, closing: ExitStack) -> None:
-        self.data, self.file, self.path, self.closing = data, file, path, closing
+    External data is found beside `path`, or in `in_memory`, which holds the contents of files by their locations.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        file: BinaryIO | None,
+        path: Path | None,
+        closing: ExitStack,
+        in_memory: Mapping[str, bytes] = {},
+    ) -> None:
+        self.data, self.file, self.path, self.in_memory, self.closing = data, file, path, in_memory, closing
         self.external: dict[Path, BinaryIO] = {}
         self._located: dict[str, Path] = {}
         self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
@@ -96,11 +109,9 @@ class Loader:
 
     def _read_external(self, location: str, offset: int, size: int) -> np.ndarray:
         if location not in self._located:
-            self._located[location] = locate(self.path, location)
+            self._located[location] = self._open_external(location)
         path = self._located[location]
-        if path not in self.external:
-            self.external[path] = self.closing.enter_context(path.open("rb", buffering=0))
-        available = os.fstat(self.external[path].fileno()).st_size
+        available = self.external[path].seek(0, os.SEEK_END)
         if offset + size > available:
             raise ModelError(
                 f'its data should end at byte {offset + size:,} of "{location}", which has only {available:,}; '
@@ -113,29 +124,29 @@ class Loader:
             self._ranges[path, offset, size] = _read(self.external[path], offset, size)
         return self._ranges[path, offset, size]
 
+    def _open_external(self, location: str) -> Path:
+        """Open the file that `location` names, and return its key in `external`."""
+        if location in self.in_memory:
+            self.external[Path(location)] = io.BytesIO(self.in_memory[location])
+            return Path(location)
+        if self.path is None:
+            check_location(location)
+            raise ModelError(f'its data is in the file "{location}"; pass the model\'s path, so that it can be found')
+        path = locate(self.path, location)
+        if path not in self.external:
+            self.external[path] = self.closing.enter_context(open_unchanging(path))
+        return path
 
-def check_location(location: str) -> None:
-    """Refuse a name for external data that leads out of the model's folder."""
-    if not location or not location.isprintable():
-        raise ModelError(f"its external data has no usable file name ({location!r})")
-    if PureWindowsPath(location).anchor or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-        raise ModelError(f'its external data "{location}" lies outside the model\'s folder, which is not allowed')
 
-
-def locate(model: Path | None, location: str) -> Path:
-    """Return the real file that holds the external data `location` of the file `model`."""
-    check_location(location)
-    if model is None:
-        raise ModelError(f'its data is in the file "{location}"; pass the model\'s path, so that it can be found')
-    # In the hub's cache the model and its data are both links into one folder of blobs.
-    folders = [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
-    for folder in folders:
-        path = Path(os.path.realpath(folder / location))
-        if not any(path.is_relative_to(allowed) for allowed in folders):
-            raise ModelError(f'its external data "{location}" links outside the model\'s folder, which is not allowed')
-        if os.path.isfile(path):
-            return path
-    raise ModelError(f'its external data "{location}" is missing; put that file beside the model, in {model.parent}')
+@contextmanager
+def open_unchanging(path: Path) -> Iterator[BinaryIO]:
+    """Open a file, and raise at the end of the block if it was written to meanwhile: what was read may be a mixture."""
+    with path.open("rb", buffering=0) as file:
+        before = os.fstat(file.fileno())
+        yield file
+        after = os.fstat(file.fileno())
+        if stat.S_ISREG(before.st_mode) and (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise ModelError(f"{path.name} was written to while it was being read; try again when it is complete")
 
 
 def densify(sparse: SparseTensorProto) -> np.ndarray:

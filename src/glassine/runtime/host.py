@@ -1,4 +1,4 @@
-"""What the runtime asks of the operating system, in POSIX's way and in Windows's."""
+"""The operating system's services that the runtime uses, on POSIX and on Windows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import functools
 import mmap
 import os
 import time
+import weakref
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from glassine.jit.control import call
 from glassine.jit.launch import routine
@@ -58,6 +61,37 @@ def physical_memory() -> int:
 def private_pages(size: int) -> mmap.mmap:
     """Map zeros, of which a forked child gets its own copy."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) if IS_POSIX else mmap.mmap(-1, size)
+
+
+def map_file(descriptor: int, size: int) -> np.ndarray:
+    """Map a file as read-only bytes, which stay valid after it is closed or removed. This needs POSIX.
+
+    Python's `mmap` would keep a descriptor open for each mapping. Pages are read when they are first used.
+    """
+    return np.asarray(_FileMapping(descriptor, size))
+
+
+class _FileMapping:
+    """Owns mapped pages, and unmaps them when the last array that views them is gone."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        libc = _mapping_functions()
+        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, libc.munmap, address, size).atexit = False  # a thread may still be running a model
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+
+
+@functools.cache
+def _mapping_functions() -> ctypes.CDLL:
+    libc, pages = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = (*pages, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.madvise.argtypes, libc.munmap.argtypes = (*pages, ctypes.c_int), pages
+    return libc
 
 
 def trim_heap() -> None:

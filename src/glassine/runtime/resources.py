@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glassine.runtime.host import physical_memory, trim_heap
+from glassine.runtime.process import delaying_forks
 
 ROOT = Path("/")
 GARBAGE = 8 << 20
@@ -45,7 +46,8 @@ def note_garbage(size: int) -> None:
     _garbage += size
     if _garbage > GARBAGE:
         _garbage = 0
-        gc.collect()
+        with delaying_forks():  # a child forked in the middle of a collection never starts another
+            gc.collect()
         trim_heap()
 
 
