@@ -3,6 +3,7 @@
 #   make run MODEL=file.onnx   run a model of your own on seeded inputs
 #   make test                  lint, types, layers and tests
 #   make fuzz                  look for wrong results in random models, at length
+#   make integration           run optimum and sentence-transformers on glassine and on ONNX Runtime
 #   make bench                 race ONNX Runtime and OpenVINO
 # ARGS="..." is passed on to the example, `glassine run`, pytest, the generator or the benchmark.
 
@@ -10,7 +11,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint fuzz bench clean
+.PHONY: run test lint fuzz integration integration-here bench clean
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
@@ -33,11 +34,18 @@ lint: $(VENV)/installed-test
 fuzz: $(VENV)/installed-test
 	PYTHONPATH=tests $(BIN)/python -m generator $(ARGS)
 
+# optimum needs older releases of transformers and huggingface_hub than the other extras, so it gets its own environment.
+integration:
+	@$(MAKE) --no-print-directory VENV=$(VENV)-integration integration-here
+
+integration-here: $(VENV)/installed-integration
+	$(BIN)/pytest -q integration $(ARGS)
+
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .*_cache build dist
+	rm -rf .venv .venv-integration .*_cache build dist
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/created
 	@echo "Installing glassine with its extras for '$*' in $(VENV) ..."

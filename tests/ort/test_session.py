@@ -1,5 +1,6 @@
 import json
 import pickle
+import queue
 import threading
 
 import numpy as np
@@ -261,3 +262,25 @@ def test_a_bad_binding_is_a_runtime_error(ort, session):
     binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(np.zeros((5, 3), np.float32)))
     with pytest.raises(RuntimeError):
         session.run_with_iobinding(binding)
+
+
+def test_run_async_calls_back_with_outputs_or_a_message(ort, serialize):
+    options, calls = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(serialize(PICK), options)
+    session.run_async(["y"], FEED, lambda *given: calls.put(given), "mine")
+    (y,), data, message = calls.get(timeout=60)
+    assert (y.tolist(), data, message) == ([[4, 6, 8]], "mine", "")
+    session.run_async(["y"], bad := FEED | {"x": X[0]}, lambda *given: calls.put(given), bad)
+    outputs, _, message = calls.get(timeout=60)
+    assert (outputs, "x" in message) == ([], True)
+
+
+def test_sessions_without_threads_of_their_own_take_the_global_number(serialize, monkeypatch):
+    seen, compile = {}, glassine.compile
+    monkeypatch.setattr(glassine, "compile", lambda source, **given: seen.update(given) or compile(source, **given))
+    monkeypatch.setattr(glassine.ort.settings, "shared_threads", 0)
+    glassine.ort.set_global_thread_pool_sizes(3, 1)
+    for is_own, threads in [(True, None), (False, 3)]:
+        glassine.ort.InferenceSession(serialize(PICK), glassine.ort.SessionOptions(use_per_session_threads=is_own))
+        assert seen["threads"] == threads

@@ -9,19 +9,22 @@ import os
 import runpy
 import sys
 
-from glassine.ort.switch import install, real_package, swap_session
+from glassine.ort.real import real_package
+from glassine.ort.switch import install, swap
 
 
 def main() -> int | str | None:
     """Run the program and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="python -m glassine.ort",
-        usage="%(prog)s [--verify] (PROGRAM.py | -m MODULE) [ARGUMENT ...]",
+        usage="%(prog)s [--verify] [--fallback] [--strict] (PROGRAM.py | -m MODULE) [ARGUMENT ...]",
         description="Run a Python program with glassine in the place of ONNX Runtime.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--verify", action="store_true", help="run both engines on the program's inputs, and end with a comparison")
+    add("--fallback", action="store_true", help="run a model that glassine refuses on ONNX Runtime, with a warning")
+    add("--strict", action="store_true", help="plain arithmetic only: every node rounds as the model spells it")
     add("-m", dest="is_module", action="store_true", help="the program is a module, as in python -m")
     add("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the program, then its own arguments")
     options = parser.parse_args()
@@ -32,15 +35,17 @@ def main() -> int | str | None:
         importlib.util.find_spec(program.partition(".")[0] or "-") if options.is_module else os.path.exists(program)
     ):
         parser.error(f"there is no {'module' if options.is_module else 'file'} {program}")
+    real = real_package()
+    if real is None and (options.verify or options.fallback):
+        flag = "--verify" if options.verify else "--fallback"
+        parser.error(f"{flag} needs ONNX Runtime itself; run: pip install onnxruntime")
+    install(fallback=options.fallback, strict=options.strict)
     if not options.verify:
-        install()
         return _run(options.words, options.is_module)
 
-    if (real := real_package()) is None:
-        parser.error("--verify needs ONNX Runtime itself; run: pip install onnxruntime")
     from glassine.ort import verify
 
-    swap_session(real, verify.VerifiedSession)
+    swap(real, verify.VerifiedSession)
     # At exit, so that the runs of threads that outlive the main one are in the table.
     atexit.register(lambda: print("\n" + verify.report(), file=sys.stderr))
     return _run(options.words, options.is_module) or int(verify.found_fault())

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from glassine.dtypes import DType, TensorType, string
+from glassine.dtypes import TensorType
 from glassine.errors import GlassineError, did_you_mean
+from glassine.ort.devices import require_cpu
 from glassine.ort.errors import error
-from glassine.ort.providers import require_cpu
-from glassine.ort.values import OrtValue, unwrap
+from glassine.ort.real import imported_package, real_class
+from glassine.ort.values import OrtValue, at_address, unwrap, wrap
 
 if TYPE_CHECKING:
     from glassine.ort.session import InferenceSession
@@ -21,6 +18,14 @@ if TYPE_CHECKING:
 
 class IOBinding:
     """The buffers of a run. Inputs are read where they lie; a result is copied into the buffer bound to it."""
+
+    def __new__(cls, session: Any) -> Any:
+        """A session that runs on the real package gets that package's binding."""
+        if hasattr(session, "_ports") and session._real_session is None:
+            return super().__new__(cls)
+        if imported_package() is None or not hasattr(session, "_sess"):
+            raise error(TypeError, f"an IOBinding needs an InferenceSession, not {type(session).__name__}")
+        return real_class("IOBinding")(session)
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
@@ -44,7 +49,7 @@ class IOBinding:
     ) -> None:
         """Bind an input to the memory at an address, which the caller keeps alive."""
         require_cpu(device_type)
-        self.bind_cpu_input(name, _at_address(buffer_ptr, element_type, shape))
+        self.bind_cpu_input(name, at_address(buffer_ptr, element_type, shape))
 
     def bind_output(
         self,
@@ -62,7 +67,7 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise error(ValueError, "an output that is bound to an address needs its element_type and shape")
         else:
-            self._buffers[name] = OrtValue(_at_address(buffer_ptr, element_type, shape))
+            self._buffers[name] = wrap(at_address(buffer_ptr, element_type, shape))
         self._results.pop(name, None)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -71,7 +76,11 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """Return the outputs of the last run, in the order in which they were bound."""
-        return [self._results.get(name) or buffer or OrtValue(None) for name, buffer in self._buffers.items()]
+        return [self._results.get(name) or buffer or wrap(None) for name, buffer in self._buffers.items()]
+
+    def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
+        """Do `get_outputs`."""
+        return self.get_outputs()
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Return copies of the outputs of the last run."""
@@ -93,16 +102,18 @@ class IOBinding:
         """Do nothing: no copy is ever under way."""
 
     def _run(self, session: InferenceSession, run_options: Any) -> None:
+        if session is not self._session:
+            raise error(ValueError, "this IOBinding was made for another session")
         if not self._buffers:
             raise error(RuntimeError, "no output is bound; call bind_output first")
         try:
-            results = session.run_with_ort_values(list(self._buffers), self._inputs, run_options)
+            results = session._run_for_values(list(self._buffers), self._inputs, run_options)
         except GlassineError as problem:
             raise error(RuntimeError, problem) from problem
         filled = []
         for (name, buffer), result in zip(self._buffers.items(), results):
             if buffer is not None:
-                target, array = buffer.numpy(), result.numpy()
+                target, array = unwrap(buffer), result.numpy()
                 if (target.shape, target.dtype) != (array.shape, array.dtype) or not target.flags.writeable:
                     found, held = TensorType.of(array), f"{'read-only ' * (not target.flags.writeable)}buffer"
                     raise error(RuntimeError, f'output "{name}" is {found}, but its {held} is {TensorType.of(target)}')
@@ -110,13 +121,3 @@ class IOBinding:
         for target, array in filled:
             target[...] = array
         self._results = {name: buffer or result for (name, buffer), result in zip(self._buffers.items(), results)}
-
-
-def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> np.ndarray:
-    dtype, count = DType.of(element_type), math.prod(shape)
-    if dtype is string or min(shape, default=0) < 0 or (count and address <= 0):
-        raise error(RuntimeError, f"there can be no {dtype}{list(shape)} at address {address}")
-    if not count:
-        return np.empty(shape, dtype.numpy)
-    memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
-    return np.ndarray(tuple(shape), dtype.numpy, memoryview(memory))

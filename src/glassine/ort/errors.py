@@ -32,6 +32,10 @@ class InvalidGraph(GlassineError):
     """A node does not fit the ONNX standard."""
 
 
+class ModelLoadCanceled(GlassineError):
+    """The session's options have their cancellation flag set."""
+
+
 class NotImplemented(GlassineError):
     """Never raised; here for programs that catch it."""
 
@@ -56,15 +60,28 @@ class NoModel(GlassineError):
     """Never raised; here for programs that catch it."""
 
 
-def error(kind: Any, message: object) -> Exception:
-    """Return an error that is a `kind`, a `GlassineError` and, if the real package is imported, its class as well."""
+class DeviceReset(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class ModelRequiresCompilation(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+class NotFound(GlassineError):
+    """Never raised; here for programs that catch it."""
+
+
+def error(kind: Any, message: object, ours: type = GlassineError) -> Exception:
+    """Return an error that is a `kind`, one of `ours` and, if the real package is imported, its class as well."""
     if GlassineError not in kind.__mro__:
-        return _joined(kind, GlassineError)(str(message))
-    real: Any = getattr(sys.modules.get(HOME), kind.__name__, kind)
+        return _joined(kind, ours)(str(message))
+    real = getattr(sys.modules.get(HOME), kind.__name__, kind)
     return (kind if real is kind else _joined(kind, real))(str(message))
 
 
 @functools.cache
 def _joined(kind: Any, other: Any) -> type[Exception]:
-    members = {"__module__": kind.__module__, "__reduce__": lambda self: (error, (kind, str(self)))}
+    ours = other if issubclass(other, GlassineError) else GlassineError
+    members = {"__module__": kind.__module__, "__reduce__": lambda self: (error, (kind, str(self), ours))}
     return type(kind.__name__, (kind, other), members)

@@ -1,4 +1,4 @@
-"""Execution providers, of which there is one, and the settings of the whole process, of which none is needed."""
+"""Execution providers, of which there is one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 from glassine.ort.errors import error
 
 CPU = "CPUExecutionProvider"
+_AZURE = "AzureExecutionProvider"
+"""The real package's CPU build lists this first, so programs ask for it. It leaves ordinary models to the CPU."""
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 ProviderOptions = Sequence[Mapping[str, Any]] | None
@@ -29,19 +31,7 @@ def get_device() -> str:
     return "CPU"
 
 
-def set_default_logger_severity(severity: int) -> None:
-    """Do nothing: glassine keeps no log."""
-
-
-def set_default_logger_verbosity(verbosity: int) -> None:
-    """Do nothing: glassine keeps no log."""
-
-
-def disable_telemetry_events() -> None:
-    """Do nothing: glassine sends none."""
-
-
-def check_providers(providers: Providers, options: ProviderOptions) -> None:
+def check_providers(providers: Providers, options: ProviderOptions, stacklevel: int) -> None:
     """Raise a `ValueError` for a malformed request, and warn of each provider that the CPU will stand in for."""
     if providers is None:
         return
@@ -55,8 +45,8 @@ def check_providers(providers: Providers, options: ProviderOptions) -> None:
     ):
         raise error(ValueError, "provider_options must be a list with one dict for each name in providers")
     for name in (provider if isinstance(provider, str) else provider[0] for provider in providers):
-        if name != CPU:
-            warnings.warn(f"{name} is not available: glassine runs this model on the CPU", stacklevel=3)
+        if name not in (CPU, _AZURE):
+            warnings.warn(f"{name} is not available: glassine runs this model on the CPU", stacklevel=stacklevel)
 
 
 def _is_provider(entry: Any) -> bool:
@@ -64,9 +54,3 @@ def _is_provider(entry: Any) -> bool:
         case str() | (str(), Mapping()):
             return True
     return False
-
-
-def require_cpu(device_type: str) -> None:
-    """Refuse memory on any other device."""
-    if str(device_type).lower() != "cpu":
-        raise error(RuntimeError, f'glassine has no device "{device_type}"; use "cpu"')

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
+import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,35 @@ from glassine.ir.op import find
 from glassine.onnxio import resolve
 from glassine.onnxio.outline import read_outline
 from glassine.onnxio.proto import ModelProto, domain_of
+from glassine.ort import settings
+from glassine.ort.absent import DEVICES, absent
 from glassine.ort.binding import IOBinding
-from glassine.ort.errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile, error
+from glassine.ort.devices import OrtMemoryInfo
+from glassine.ort.errors import (
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidProtobuf,
+    ModelLoadCanceled,
+    NoSuchFile,
+    error,
+)
+from glassine.ort.fallback import as_real, forwarding, is_refusal
 from glassine.ort.interface import ModelMetadata, NodeArg, declared_sizes, metadata, node_arg
-from glassine.ort.options import SessionOptions, compile_options, run_observers
+from glassine.ort.options import SessionOptions, calls_to, check_session_options, compile_options, run_observers
+from glassine.ort.overrides import overridden
 from glassine.ort.providers import CPU, ProviderOptions, Providers, check_providers
+from glassine.ort.real import real_class
 from glassine.ort.trace import Trace
-from glassine.ort.values import OrtValue, as_input
+from glassine.ort.values import OrtValue, as_input, wrap
 
 
+@forwarding(but=("run", "run_with_iobinding"))
 class InferenceSession:
     """A model compiled by glassine, behind the interface of ONNX Runtime's class of this name."""
+
+    _real_session: Any = None
+    """The real package's session, if that runs the model."""
 
     def __init__(
         self,
@@ -39,15 +59,29 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise error(TypeError, f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        try:
-            check_providers(providers, provider_options)
-        except ValueError as problem:  # ONNX Runtime, too, says so and goes on with the CPU
-            warnings.warn(f"{problem}; using {CPU}", stacklevel=2)
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        self._sess_options = options = SessionOptions() if sess_options is None else sess_options
+        self._sess_options = SessionOptions() if sess_options is None else sess_options
+        self._real_arguments = {"providers": providers, "provider_options": provider_options, **ignored}
+        try:
+            self._compile_model(path_or_bytes, self._sess_options)
+        except Exception as problem:
+            if not settings.fallback or isinstance(problem, NoSuchFile | ModelLoadCanceled):
+                raise
+            self._fall_back(problem)
+            return
+        added = [name for name, _ in calls_to(self._sess_options, "add_provider")]
+        try:
+            check_providers(providers or added or None, provider_options, stacklevel=3)
+        except ValueError as problem:  # ONNX Runtime, too, says so and goes on with the CPU
+            warnings.warn(f"{problem}; using {CPU}", stacklevel=2)
 
-        source, outline = _outline(path_or_bytes)
+    def _compile_model(self, given: Any, options: Any) -> None:
+        check_session_options(options)
+        source, outline = _outline(given)
+        if (edited := overridden(source, options)) is not source:
+            source, outline = _outline(edited)
+        self._compiled_source = source
         assert outline.graph is not None
         inputs, outputs = ({info.name: info for info in infos} for infos in (outline.graph.input, outline.graph.output))
         names = {size for info in inputs.values() for size in declared_sizes(info) or () if isinstance(size, str)}
@@ -63,10 +97,36 @@ class InferenceSession:
         if options.optimized_model_filepath:
             _save_optimized(source, options.optimized_model_filepath)
         self._trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        self._profiling_began = time.time_ns() if self._trace else 0
         self._tracing = model.attach(self._trace) if self._trace else None
+
+    def _fall_back(self, problem: Exception) -> None:
+        """Move to the real package for good. If that refuses the model too, its error is raised."""
+        model = self._model_bytes if self._model_path is None else self._model_path
+        real = real_class("InferenceSession")(model, as_real(self._sess_options), **self._real_arguments)
+        if vars(self).setdefault("_real_session", real) is real:  # another thread may have been quicker
+            name = self._model_path or "this model"
+            warnings.warn(f"{name} runs on ONNX Runtime, because glassine cannot run it: {problem}", stacklevel=3)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._real_session is None:
+            raise AttributeError(f"glassine's InferenceSession has no attribute {name!r}", name=name, obj=self)
+        return getattr(self._real_session, name)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Return a list of the outputs that are named, or of all if none is."""
+        if self._real_session is None:
+            try:
+                return self._run_compiled(output_names, input_feed, run_options)
+            except GlassineError as problem:
+                if not (settings.fallback and is_refusal(problem)):
+                    raise
+                self._fall_back(problem)
+        return self._real_session.run(output_names, input_feed, as_real(run_options))
+
+    def _run_compiled(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any
+    ) -> list[Any]:
         if output_names:
             self._check_outputs(output_names)
         feed, dtypes = input_feed, self._dtypes
@@ -89,8 +149,37 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[OrtValue]:
         """Do `run`, and wrap each output."""
-        outputs = self.run(output_names, input_dict_ort_values, run_options)
-        return [OrtValue(x, self._output_types[name]) for name, x in zip(output_names or self._output_types, outputs)]
+        return self._run_for_values(output_names, input_dict_ort_values, run_options)
+
+    def _run_for_values(self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any) -> list[OrtValue]:
+        outputs = InferenceSession.run(self, names, feed, run_options)  # a subclass may give `run` another meaning
+        return [wrap(x, self._output_types[name]) for name, x in zip(names or self._output_types, outputs)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], Any],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error_message)`."""
+        self._check_complete(feed := dict(input_feed))
+
+        def run() -> None:
+            try:
+                outputs, message = InferenceSession.run(self, output_names, feed, run_options), ""
+            except Exception as problem:
+                outputs, message = [], str(problem) or type(problem).__name__
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=run, name="glassine.ort.run_async").start()
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        """Make a tensor of zeros."""
+        return wrap(OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type).numpy())
 
     def io_binding(self) -> IOBinding:
         """Return an empty binding for `run_with_iobinding`."""
@@ -98,7 +187,12 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         """Run on the bound inputs and fill the bound outputs."""
-        iobinding._run(self, run_options)
+        if isinstance(iobinding, IOBinding):
+            iobinding._run(self, run_options)
+        elif self._real_session is not None:
+            self._real_session.run_with_iobinding(iobinding, as_real(run_options))
+        else:
+            raise error(ValueError, "this is not an IOBinding of this session; make one with its io_binding()")
 
     def get_inputs(self) -> list[NodeArg]:
         """Return the inputs that have no default."""
@@ -130,13 +224,42 @@ class InferenceSession:
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Check the request. The model stays on the CPU."""
-        check_providers(providers, provider_options)
+        check_providers(providers, provider_options, stacklevel=4)
 
     def disable_fallback(self) -> None:
         """Do nothing: there is no other provider to fall back on."""
 
     def enable_fallback(self) -> None:
         """Do nothing: there is no other provider to fall back on."""
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Return where each input is expected: in CPU memory."""
+        return [OrtMemoryInfo() for _ in self._inputs]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Return where each output is put: in CPU memory."""
+        return [OrtMemoryInfo() for _ in self._outputs]
+
+    def get_tuning_results(self) -> list[Any]:
+        """Return an empty list: nothing is tuned by timing."""
+        return []
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        """Do nothing: nothing is tuned by timing."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Do nothing: the CPU provider has no such options."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Do nothing: only a GPU captures graphs."""
+
+    get_input_epdevices = absent("get_input_epdevices", DEVICES)
+    get_provider_graph_assignment_info = absent("get_provider_graph_assignment_info", DEVICES)
+    run_with_ortvaluevector = absent("run_with_ortvaluevector", "OrtValueVector")
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Return when profiling began, in nanoseconds since the epoch, or 0 if it never did."""
+        return self._profiling_began
 
     def end_profiling(self) -> str:
         """Stop profiling, write the trace and return its file's name, which is empty if there is no trace."""

@@ -2,65 +2,68 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import os
 import sys
-from importlib.machinery import ModuleSpec
+from abc import ABCMeta
 from typing import Any
 
-from glassine.ort.errors import HOME
+from glassine.errors import OptionError
+from glassine.ort import settings
+from glassine.ort.binding import IOBinding
+from glassine.ort.options import record_calls
+from glassine.ort.real import COLLECTION, PACKAGE, real_class, real_package
 from glassine.ort.session import InferenceSession
-
-_PACKAGE = "onnxruntime"
-_STAND_INS = (_PACKAGE, f"{_PACKAGE}.capi", HOME, f"{_PACKAGE}.capi.onnxruntime_inference_collection")
+from glassine.ort.stand_in import stand_in
 
 
-def install() -> None:
-    """Make `onnxruntime.InferenceSession` glassine's. Call it before the modules that use it are imported.
+def install(*, fallback: bool = False, strict: bool = False) -> None:
+    """Make `onnxruntime`'s sessions glassine's. Call it before the modules that use them are imported.
 
-    If the real package is installed, nothing else of it changes. If it is not, `glassine.ort` stands in for it.
+    If the real package is not installed, `glassine.ort` stands in for it. A later call turns no option off again.
+
+    Args:
+        fallback: Run a model that glassine refuses on the real package, with one warning.
+        strict: Compile every model with `strict=True`.
     """
     if real := real_package():
-        swap_session(real, InferenceSession)
-    elif sys.modules.get(_PACKAGE) is None:
-        _stand_in()
+        swap(real, InferenceSession)
+    elif fallback:
+        raise OptionError("a fallback needs ONNX Runtime itself; run: pip install onnxruntime")
+    elif sys.modules.get(PACKAGE) is None:
+        stand_in(sys.modules[__package__])
+    settings.fallback, settings.strict = settings.fallback or fallback, settings.strict or strict
 
 
-def real_package() -> Any:
-    """Import and return ONNX Runtime itself, or `None` if it is not installed."""
-    module = sys.modules.get(_PACKAGE)
-    if module is None and importlib.util.find_spec(_PACKAGE) is not None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the program's own opt-out would come too late
-        module = importlib.import_module(_PACKAGE)
-    return None if getattr(module, "install", None) is install else module
-
-
-def real_session(real: Any) -> Any:
-    """Return the real package's own session class, swapped or not."""
-    return real.capi.onnxruntime_inference_collection.InferenceSession
-
-
-def swap_session(real: Any, replacement: type[InferenceSession]) -> None:
-    """Have the real package hand out `replacement`, except to its own modules."""
-    if issubclass(real.InferenceSession, replacement):
+def swap(real: Any, session: type[InferenceSession]) -> None:
+    """Have the real package hand out `session` and our bindings, and its options remember what they are told."""
+    if issubclass(real.InferenceSession, session):
         return
 
-    def __new__(cls: type, *arguments: Any, **keywords: Any) -> Any:
+    def new_session(cls: type, *arguments: Any, **keywords: Any) -> Any:
         # Its quantiser and optimiser make sessions for what only the real one does, such as saving its own fusions.
-        if cls is swapped and sys._getframe(1).f_globals.get("__name__", "").startswith(f"{_PACKAGE}."):
-            return real_session(real)(*arguments, **keywords)
+        caller = sys._getframe(1).f_globals.get("__name__", "").split(".")
+        if "_replaced" in vars(cls) and caller[0] == PACKAGE and caller[1:2] != ["backend"]:
+            return own(*arguments, **keywords)
         return object.__new__(cls)
 
-    members = {"__new__": __new__, "__module__": "glassine.ort", "__doc__": InferenceSession.__doc__}
-    real.InferenceSession = swapped = type("InferenceSession", (replacement,), members)
+    # A model package makes its sessions through a class method, which it looks up on the class that we replace.
+    own = real_class("InferenceSession")
+    kept = {name: getattr(own, name) for name, member in vars(own).items() if isinstance(member, classmethod)}
+    _replace(real, "InferenceSession", session, __new__=new_session, **kept)
+    _replace(real, "IOBinding", IOBinding)
+    record_calls(real)
 
 
-def _stand_in() -> None:
-    ours = sys.modules[__package__]
-    for name in _STAND_INS:
-        module = sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
-        vars(module).update({public: getattr(ours, public) for public in (*ours.__all__, "__version__")})
-        parent, _, child = name.rpartition(".")
-        if parent:
-            setattr(sys.modules[parent], child, module)
+class _Replacement(ABCMeta):
+    """The type of a class that replaces a real one, whose instances count as its own."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if "_replaced" in vars(cls):
+            return isinstance(instance, (cls.__base__, vars(cls)["_replaced"]))  # type: ignore[arg-type]
+        return super().__instancecheck__(instance)
+
+
+def _replace(real: Any, name: str, ours: type, **members: Any) -> None:
+    members |= {"__module__": __package__, "__doc__": ours.__doc__, "_replaced": real_class(name)}
+    replacement = _Replacement(name, (ours,), members)
+    for module in (real, sys.modules[COLLECTION]):
+        setattr(module, name, replacement)

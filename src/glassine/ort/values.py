@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +13,11 @@ import numpy as np
 from glassine.api import Port
 from glassine.dtypes import DType, MapType, OptionalType, SequenceType, TensorType, Type, string
 from glassine.errors import UnsupportedError
+from glassine.ort.absent import SPARSE, absent, unsupported
+from glassine.ort.devices import require_cpu
 from glassine.ort.errors import InvalidArgument, error
 from glassine.ort.interface import type_name
-from glassine.ort.providers import require_cpu
+from glassine.ort.real import imported_package, real_package
 
 
 class OrtValue:
@@ -23,18 +28,60 @@ class OrtValue:
         self._type = TensorType(DType.of(value.dtype), None) if isinstance(value, np.ndarray) else type
 
     @classmethod
-    def ortvalue_from_numpy(cls, array: np.ndarray, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, array: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """Wrap an array. One that is not contiguous is copied."""
         require_cpu(device_type)
         return cls(np.asarray(array, order="C"))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, /, onnx_element_type: int) -> OrtValue:
+        """Wrap an array whose bits are those of another type of the same width, such as bfloat16 in uint16."""
+        array, dtype = np.asarray(data, order="C"), _unpacked(onnx_element_type)
+        if dtype is string or array.dtype.hasobject or array.itemsize != dtype.itemsize:
+            raise error(RuntimeError, f"an array of {array.dtype} cannot be read as {dtype}")
+        return cls(array.view(dtype.numpy))
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
         """Make a tensor of zeros. `element_type` is a NumPy type or ONNX's number for one."""
-        require_cpu(device_type)
+        require_cpu(device_type if memory_info is None else memory_info.name)
         return cls(np.zeros(shape, DType.of(element_type).numpy))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Share the memory of another library's contiguous tensor, or of a DLPack capsule."""
+        try:
+            array = np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data))
+        except (BufferError, RuntimeError, TypeError, ValueError) as problem:
+            raise error(RuntimeError, f"cannot take this {type(data).__name__} through DLPack: {problem}") from None
+        if not array.flags.c_contiguous:
+            raise error(RuntimeError, "a tensor that is shared through DLPack must be contiguous")
+        if not (array.flags.writeable or isinstance(data, np.ndarray)):
+            # NumPy takes all that comes in DLPack's older form to be read-only, but an output may be bound to it.
+            array = at_address(array.ctypes.data, array.dtype, array.shape, owner=array)
+        return cls(array)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (self._value, self._type)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def numpy(self) -> np.ndarray:
         """Return the tensor, without a copy."""
@@ -44,7 +91,7 @@ class OrtValue:
 
     def update_inplace(self, data: Any) -> None:
         """Overwrite the elements with as many others of the same type."""
-        array, new = self.numpy(), np.asarray(data.numpy() if _is_wrapped(data) else data)
+        array, new = self.numpy(), np.asarray(unwrap(data))
         if (new.size, new.dtype) != (array.size, array.dtype):
             raise error(RuntimeError, f"{TensorType.of(array)} cannot be overwritten with {TensorType.of(new)}")
         array[...] = new.reshape(array.shape)
@@ -89,6 +136,71 @@ class OrtValue:
         """Say no: glassine makes every tensor dense."""
         return False
 
+    as_sparse_tensor = absent("as_sparse_tensor", SPARSE)
+    ort_value_from_sparse_tensor = absent("ort_value_from_sparse_tensor", SPARSE)
+
+    # What the real package reads from a value, so that its sessions, bindings and options take ours.
+    _session, _is_webgpu_buffer = None, False
+
+    @functools.cached_property
+    def _ortvalue(self) -> Any:
+        array, native = self.numpy(), real_package().capi.onnxruntime_pybind11_state.OrtValue
+        if _unpacked(array.dtype) is string:
+            raise error(RuntimeError, "ONNX Runtime takes strings as an array, not as an OrtValue")
+        return native.ortvalue_from_numpy_with_onnx_type(array, self.element_type())
+
+    def _get_c_value(self) -> Any:
+        return self._ortvalue
+
+
+class _Capsule:
+    """A bare DLPack capsule, in the form that NumPy takes."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+
+def wrap(value: Any, type: Type | None = None) -> OrtValue:
+    """Return an `OrtValue` that, if the real package is imported, is an instance of its class as well."""
+    real = imported_package()
+    return (OrtValue if real is None else _joined(real.OrtValue))(value, type)
+
+
+@functools.cache
+def _joined(real: type) -> type[OrtValue]:
+    return type("OrtValue", (OrtValue, real), {"__module__": __name__})
+
+
+def copy_tensors(src: Sequence[Any], dst: Sequence[Any], stream: Any = None) -> None:
+    """Copy each `OrtValue` of `src` into its partner in `dst`."""
+    if len(src) != len(dst):
+        raise error(RuntimeError, f"{len(src)} tensors cannot be copied into {len(dst)}")
+    for source, target in zip(src, dst):
+        target.update_inplace(source)
+
+
+def at_address(address: int, element_type: Any, shape: Sequence[int], owner: Any = None) -> np.ndarray:
+    """Return an array over the memory at `address`, which keeps `owner` alive."""
+    dtype, count = _unpacked(element_type), math.prod(shape)
+    if dtype is string or min(shape, default=0) < 0 or (count and address <= 0):
+        raise error(RuntimeError, f"there can be no {dtype}{list(shape)} at address {address}")
+    if not count:
+        return np.empty(shape, dtype.numpy)
+    memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
+    vars(memory)["owner"] = owner
+    return np.ndarray(tuple(shape), dtype.numpy, memoryview(memory))
+
+
+def _unpacked(element_type: Any) -> DType:
+    """Return the type, unless ONNX Runtime lays it out otherwise than we do: it packs several elements in a byte."""
+    dtype = DType.of(element_type)
+    if dtype is not string and dtype.kind != "bool" and dtype.bits < 8:
+        raise unsupported(f"sharing memory of type {dtype}", "packed inputs or outputs")
+    return dtype
+
 
 def _is_wrapped(value: Any) -> bool:
     """Say whether `value` is an `OrtValue`, ours or the real package's."""
@@ -99,7 +211,18 @@ def unwrap(value: Any) -> Any:
     """Return what an `OrtValue` holds, or any other value as it is."""
     if isinstance(value, OrtValue):
         return value._value
-    return value.numpy() if _is_wrapped(value) else value
+    if not _is_wrapped(value):
+        return value
+    if not value.has_value():
+        return None
+    if not value.is_tensor():
+        raise unsupported(f"an OrtValue of type {value.data_type()} from ONNX Runtime", "way to read one")
+    require_cpu(value.device_name())
+    if value.element_type() == string.code:
+        return value.numpy()
+    # By address, because its own `numpy` refuses bfloat16 and float8.
+    shape = value.shape()
+    return at_address(value.data_ptr() if math.prod(shape) else 0, value.element_type(), shape, owner=value)
 
 
 def as_input(value: Any, port: Port) -> Any:

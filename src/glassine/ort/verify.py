@@ -13,9 +13,11 @@ import glassine
 from glassine.errors import GlassineError
 from glassine.insight.agreement import DIFFERENT, Standard, relative_error
 from glassine.insight.tables import format_seconds, format_table
+from glassine.ort import settings
+from glassine.ort.fallback import as_real, is_refusal
 from glassine.ort.providers import CPU
+from glassine.ort.real import real_class, real_package
 from glassine.ort.session import InferenceSession
-from glassine.ort.switch import real_package, real_session
 
 _STOP_SPINNING = "session.force_spinning_stop"
 
@@ -34,6 +36,8 @@ class Tally:
     """Why glassine failed where ONNX Runtime did not."""
     excuse: str = ""
     """Why ONNX Runtime failed where glassine did not."""
+    refusal: str = ""
+    """Why the model fell back on ONNX Runtime."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -41,6 +45,8 @@ class Tally:
         """One of the verdicts of `Standard`, or why there is none."""
         if self.failure:
             return "glassine failed"
+        if self.refusal and not self.runs:
+            return "fell back"
         if self.runs and self.standard:
             return self.standard.verdict(self.error)
         return "onnxruntime failed" if self.excuse else "never run"
@@ -74,6 +80,7 @@ class VerifiedSession(InferenceSession):
         is_bytes = isinstance(path_or_bytes, bytes)
         key = hash(path_or_bytes) if is_bytes else str(path_or_bytes)
         tally = Tally(f"{len(path_or_bytes):,} bytes" if is_bytes else Path(*Path(str(key)).parts[-2:]).as_posix())
+        self._key, self._tally = key, tally
         self._peer, _, excuse = _attempt(_peer, path_or_bytes, sess_options)
         try:
             super().__init__(path_or_bytes, sess_options, *arguments, **keywords)
@@ -82,8 +89,13 @@ class VerifiedSession(InferenceSession):
                 tallies.setdefault(key, tally).failure = str(problem)
             raise
         self._tally = tallies.setdefault(key, tally)
-        self._tally.standard = self._tally.standard or Standard.of(glassine.load(path_or_bytes))
-        self._tally.excuse = str(excuse or self._tally.excuse)
+        if self._real_session is None:
+            self._tally.standard = self._tally.standard or Standard.of(glassine.load(self._compiled_source))
+            self._tally.excuse = str(excuse or self._tally.excuse)
+
+    def _fall_back(self, problem: Exception) -> None:
+        super()._fall_back(problem)
+        tallies.setdefault(self._key, self._tally).refusal = str(problem)
 
     def _execute(self, feed: Mapping[str, Any], observers: Any) -> dict[str, Any]:
         tally, execute = self._tally, super()._execute
@@ -96,7 +108,8 @@ class VerifiedSession(InferenceSession):
             results = [_attempt(*turn) for turn in turns[::order]][::order]
             (ours, our_seconds, failure), (theirs, their_seconds, excuse) = results
             if failure:
-                tally.failure = tally.failure if excuse else str(failure)
+                if not (excuse or (settings.fallback and is_refusal(failure))):
+                    tally.failure = str(failure)
                 raise failure
             if excuse:
                 tally.excuse = str(excuse)
@@ -115,14 +128,11 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float,
 
 
 def _peer(source: Any, options: Any) -> Any:
-    real = real_package()
-    if not isinstance(options, real.SessionOptions):
-        threads, options = getattr(options, "intra_op_num_threads", 0), real.SessionOptions()
-        options.intra_op_num_threads = threads
+    options = real_package().SessionOptions() if options is None else as_real(options)
     # Otherwise its threads would go on spinning through glassine's turn.
     if _attempt(options.get_session_config_entry, _STOP_SPINNING)[2]:
         options.add_session_config_entry(_STOP_SPINNING, "1")
-    return real_session(real)(source, options, providers=[CPU])
+    return real_class("InferenceSession")(source, options, providers=[CPU])
 
 
 def report() -> str:
@@ -134,6 +144,7 @@ def report() -> str:
     for tally in tallies.values():
         problems = {"glassine": tally.failure, "onnxruntime": tally.excuse}
         lines += [f"{tally.name}: {engine} failed: {problem}" for engine, problem in problems.items() if problem]
+        lines += [f"{tally.name}: fell back: {tally.refusal}"] * bool(tally.refusal)
     return "\n".join([*lines, "Times are means for one run. The error is relative, in the L2 norm."])
 
 
