@@ -77,7 +77,7 @@ def fork():
     if (child := os.fork()) == 0:
         signal.alarm(60)
         is_collecting = gc.isenabled()
-        y = compile(path, threads=2).run({"x": np.ones((1, 16), "f")})["y"]
+        y = compile(path, threads=2, shapes={"n": 1}).run({"x": np.ones((1, 16), "f")})["y"]
         print(is_collecting, gc.isenabled(), y.shape == (1, 8), flush=True)
         os._exit(0)
     forked.set()

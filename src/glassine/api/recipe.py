@@ -66,8 +66,9 @@ class Recipe:
         """Return the plan that assumes the common case, or the `general` one that assumes nothing."""
         key = self._cache_key(general)
         if key is not None and (cached := key.fetch()) is not None:
-            self.source.keep_if_small()
-            return cached
+            compiled, external_copies = cached
+            self.source.keep_if_small(external_copies)
+            return compiled
         # The collector would walk the growing graph again and again, and free nothing.
         with _starting_the_compiler(), pausing_collection():
             graph = self.graph()
@@ -75,10 +76,10 @@ class Recipe:
                 compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
         del graph
         if key is not None:
-            key.store(compiled, operators)
+            key.store((compiled, {} if general else self.source.copy_external_data()), operators)
         weights = sum(constant.nbytes for constant in compiled.program.constants.values())
-        if weights > _LARGE_BYTES and key is not None:
-            compiled = key.fetch() or compiled
+        if weights > _LARGE_BYTES and key is not None and (cached := key.fetch()) is not None:
+            compiled, _ = cached
         note_garbage(weights)
         return compiled
 

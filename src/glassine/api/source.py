@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from glassine.cache.contents import Contents, FileVersion
 from glassine.errors import ModelError
 from glassine.ir import Graph, clone
@@ -24,7 +26,7 @@ class Source:
     def __init__(self, given: Any) -> None:
         self._graph: Graph | None = None
         self._copy: bytes | None = None
-        self._external_copies: dict[str, bytes] = {}
+        self._external_copies: dict[str, np.ndarray] = {}
         self.serialized = None if isinstance(given, Graph) else _resolve(given)
         """Its file or its bytes, unless it came as a graph."""
         self.contents = None if self.serialized is None else Contents(self.serialized)
@@ -47,7 +49,8 @@ class Source:
 
         assert self.contents is not None
         if copy is not None:
-            graph = self._graph = read(ModelWithData(copy, external_copies))
+            external = {location: data.tobytes() for location, data in external_copies.items()}
+            graph = self._graph = read(ModelWithData(copy, external))
             self._copy, self._external_copies = None, {}
             return graph
         if self.contents.external is None:
@@ -57,17 +60,27 @@ class Source:
         self._require_unchanged()
         return graph
 
-    def keep_if_small(self) -> None:
-        """Copy the files of a small model that came from the cache, and so has not been read."""
-        contents = self.contents
-        if contents is None or self._graph is not None or self._copy is not None:
-            return
-        if isinstance(contents.model, FileVersion) and _is_small(contents):
+    def copy_external_data(self) -> dict[str, np.ndarray]:
+        """Return a small model's external data for its cache entry, which a warm start maps instead of reading it."""
+        if self.contents is not None and _is_small(self.contents):
             with contextlib.suppress(OSError):
-                copy = contents.model.path.read_bytes()
-                external = {location: file.path.read_bytes() for location, file in (contents.external or {}).items()}
-                if not contents.changed():
-                    self._external_copies, self._copy = external, copy
+                external = self.contents.external or {}
+                return {location: np.fromfile(file.path, np.uint8) for location, file in external.items()}
+        return {}
+
+    def keep_if_small(self, external_copies: dict[str, np.ndarray]) -> None:
+        """Keep a copy of a small model that came from the cache, with the external data that its entry held."""
+        contents = self.contents
+        if contents is None or self._graph is not None or self._copy is not None or not _is_small(contents):
+            return
+        if (
+            isinstance(file := contents.model, FileVersion)
+            and external_copies.keys() == (contents.external or {}).keys()
+        ):
+            with contextlib.suppress(OSError):
+                copy = file.path.read_bytes()
+                if file.matches(file.path):
+                    self._external_copies, self._copy = external_copies, copy
 
     def _read_first(self, contents: Contents) -> Graph:
         """Read a file and record its external data. Keep the graph if it is small or cannot be read again."""
