@@ -6,7 +6,7 @@ import onnx
 from generator.builder import Builder, is_static, require
 
 LOWEST = float(np.finfo(np.float32).min)
-MARKERS = (-9999, 1.7e9, 1.7e9, 1e30, LOWEST, np.nan, np.nan, np.inf, -np.inf)
+MARKERS = (-9999, -9999, 1e6, 1.7e9, 1.7e9, 1e30, LOWEST, np.nan, np.nan, np.inf, -np.inf)
 """What stands for "no data", and features that are far larger than the rest."""
 
 
@@ -51,18 +51,17 @@ class AwkwardBuilder(Builder):
             for row in by_output:
                 row.flat[self.between(0, row.size - 1)] = 1
         elif pattern == "ignoring":
-            by_output[: -(-len(by_output) // self.choose(1, 2, 2)), self.position(by_output.shape[1])] = 0
+            by_output[: -(-len(by_output) // self.choose(1, 2, 2)), self.feature(by_output.shape[1])] = 0
         elif pattern == "sparse":
             w[self.numbers.random(shape) < 0.6] = 0
         return self.checked(self.constant(w))
 
-    def position(self, size):
-        """Return an index, often the last, so that odd inputs meet odd weights."""
-        return size - 1 if self.chance(0.7) else self.between(0, size - 1)
+    def feature(self, size):
+        """Return an index, mostly the last, so that odd inputs meet odd weights."""
+        return size - 1 if self.chance(0.8) else self.between(0, size - 1)
 
-    def model(self):
-        """Return the model, now and then with an output that is an input, a constant or another output."""
-        model = super().model()
+    def with_odd_outputs(self, model):
+        """Now and then, give `model` an output that is an input, a constant or another output."""
         graph = model.graph
         if self.inputs and self.chance(0.1):
             graph.output.append(self.choose(*self.inputs).info)
@@ -99,7 +98,7 @@ class AwkwardBuilder(Builder):
 
     def part_of(self, x):
         """Return a view of one element, or of one or all further positions along an axis."""
-        starts = [self.position(size) for size in x.shape]
+        starts = [self.feature(size) if axis == 1 else self.between(0, size - 1) for axis, size in enumerate(x.shape)]
         if not x.ndim or self.chance(0.25):
             return x[(*starts, ...)]
         axis = self.choose(0, min(1, x.ndim - 1), x.ndim - 1, self.between(0, x.ndim - 1))

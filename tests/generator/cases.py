@@ -12,6 +12,8 @@ from generator.builder import Builder
 RUNS = 4
 ROTATION = (None, "paired", "winograd", "direct", "paired", "winograd", "dots", "onednn", None)
 """The kernel to force, by the seed. One that this machine lacks is left out, and all else stays the same."""
+WIDE_INPUTS = {"paired": numerics.matrix, "winograd": numerics.picture}
+"""The inputs of layers that a forced kernel can take. Other recipes seldom make one that is wide enough."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,11 @@ def generate(seed):
     if is_batched:
         b.at_least(8, "n")
         options["precision"] = b.choose("f32", "f32", "int8")
+    if not whole and kernel in WIDE_INPUTS and b.chance(0.3):
+        first = b.choose(numerics.wide_layer, numerics.wide_layer, numerics.exact_steps)
+        b.attempt(lambda b: first(b, WIDE_INPUTS[kernel](b)))
     wanted = 1 if whole else b.between(1, 7)
     while len(b.nodes) < wanted:
         b.attempt(whole or b.choose(*b.choose(recipes.RECIPES, recipes.RECIPES, aliasing.RECIPES, numerics.RECIPES)))
-    return Case(b.model(), b.feeds(RUNS), options, kernel if kernel in KERNELS else None, is_batched)
+    model = b.model() if whole else b.with_odd_outputs(b.model())
+    return Case(model, b.feeds(RUNS), options, kernel if kernel in KERNELS else None, is_batched)

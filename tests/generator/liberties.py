@@ -6,7 +6,6 @@ and not at all where the promise wants it exact. The spread of the outputs is wh
 
 import numpy as np
 
-from glassine.dtypes import f16
 from glassine.ir import Input, evaluate, order
 from glassine.ir.interpret import deputy
 
@@ -30,9 +29,8 @@ ARITHMETIC = _names("Add Sub Mul Div Sqrt Reciprocal")
 RELATIVE = _names("Pow LeakyRelu")
 BOUNDED = _names("Tanh Erf Sigmoid HardSigmoid Sin Cos Elu Softplus Log")
 GATED = _names("Gelu Mish HardSwish")
-COMPOUND = _names(
-    "BatchNormalization LayerNormalization InstanceNormalization GroupNormalization ReduceL2 ReduceLogSumExp LSTM GRU"
-)
+NORMALIZATIONS = _names("LayerNormalization InstanceNormalization GroupNormalization")
+COMPOUND = NORMALIZATIONS | _names("BatchNormalization ReduceL2 ReduceLogSumExp LSTM GRU")
 STEPS = _names("Floor Ceil Round Sign Equal Less LessOrEqual Greater GreaterOrEqual")
 """Every operator that no set here names, and that `Liberties` does not treat itself, must be exact."""
 
@@ -50,10 +48,11 @@ def _sensitive_inputs(node):
 
 
 def _reaching(nodes, inputs_of):
-    """Return the nodes whose floats reach the `inputs_of` some node with no further product in between."""
+    """Return the nodes whose floats reach the `inputs_of` some node with no product or normalisation between."""
     found = set()
     for node in reversed(nodes):
-        passed = node.inputs if node in found and not _is_product(node) else inputs_of(node)
+        hides_rounding = _is_product(node) or node.op.name in NORMALIZATIONS
+        passed = node.inputs if node in found and not hides_rounding else inputs_of(node)
         found.update(x.producer for x in passed if x is not None and x.dtype.is_float)
     return found
 
@@ -165,8 +164,8 @@ class Liberties:
         by_zero = name in ("Div", "Reciprocal") and inputs[-1] == 0  # nothing is promised about the sign of a zero
         is_sum = name in ("Add", "Sub")
         is_reordered = is_sum and any(x.producer.op.name in ("Add", "Sub") for x in node.inputs)
-        if node.output.dtype is not f16 and (node in self.rounded or (self.strict and not is_reordered)):
-            return 0, by_zero
+        if node in self.rounded or (self.strict and not is_reordered):
+            return (0, by_zero) if np.any(by_zero) else None
         overflows = np.isinf(y) & np.isfinite(inputs[0]) & np.isfinite(inputs[-1])
         return sum(map(_size, inputs)) if is_sum else _size(y), overflows | by_zero
 
@@ -195,8 +194,10 @@ class Liberties:
             weights = weights + weights.mean() * ((w != 0) | (not _has_meant_zeros(node, w)))
         size = of_sizes(x, weights, *bias)
         unbounded = ~(size < (6e4 if y.dtype == np.float16 else OVERFLOWING))
-        if any(np.isinf(each).any() for each in inputs[:2]):  # an infinity may come out as a NaN
-            unbounded |= np.isinf(y)
+        if not np.isfinite(y).all():  # only a NaN with a factor other than zero is sure to come out as it should
+            a, b = inputs[:2]
+            nans = of_sizes(np.isnan(a), b != 0) + of_sizes(a != 0, np.isnan(b))
+            unbounded |= ~np.isfinite(y) & (nans == 0)
         if name in ("Conv", "ConvTranspose") and not np.isfinite(inputs[1]).all():  # padding may be multiplied or not
             unbounded[...] = True
         if name == "Einsum" and not all(np.isfinite(each).all() for each in inputs):  # it may sum before it multiplies
@@ -232,7 +233,7 @@ class Liberties:
     def _disturbed(self, y, scale, unbounded):
         """Return `y` off by about EPSILON * `scale`, and anything at all where it is `unbounded`."""
         error = EPSILON * np.nan_to_num(scale, posinf=0)
-        if y.dtype == np.float16:  # such a model is computed in f32, and rounded only at its Casts and outputs
+        if y.dtype == np.float16:  # it may be computed in f32 and left unrounded
             error = error + HALF_EPSILON * _size(_finite(y)) + HALF_TINY
         error = np.where(error > 0, np.maximum(error, 3e-45), 0)
         if self.snaps:  # close values become equal, whole or zero
@@ -242,7 +243,8 @@ class Liberties:
             moved = y + error * self.random.uniform(0.5, 1, y.shape) * self.random.choice((-1, 1), y.shape)
         most = np.finfo(y.dtype).max
         moved = np.where(np.isfinite(y) & (error > 0), np.clip(moved, -most, most), y)
-        return np.where(unbounded, self.random.choice(ANYTHING), moved).astype(y.dtype)
+        anything = self.random.choice(ANYTHING, y.shape if self.random.random() < 0.5 else None)
+        return np.where(unbounded, anything, moved).astype(y.dtype)
 
 
 def _has_meant_zeros(node, w):

@@ -31,8 +31,8 @@ def source(b):
     return b.node("Relu", layer(b, x, b.choose("dense", "whole"))) if b.chance(0.15) else x
 
 
-def wide_layer(b):
-    y = layer(b, source(b), b.choose("dense", "dense", "ignoring", "ignoring", "sparse", "select", "whole"))
+def wide_layer(b, x=None):
+    y = layer(b, x or source(b), b.choose("dense", "dense", "ignoring", "ignoring", "sparse", "select", "whole"))
     return [y, b.node("Relu", y)] if b.chance(0.4) else y
 
 
@@ -46,12 +46,12 @@ def stepped(b, y):
     return b.node(op, y)
 
 
-def exact_steps(b):
+def exact_steps(b, x=None):
     """Count or select, scale by a number whose reciprocal rounds, and take a step."""
-    y = layer(b, source(b), b.choose("whole", "ones", "select")) if b.chance(0.75) else b.pick()
+    y = layer(b, x or source(b), b.choose("whole", "ones", "select")) if x or b.chance(0.75) else b.pick()
     for _ in range(b.choose(0, 1, 1, 2)):
         op, number = b.choose(("Div", b.unit), ("Div", b.unit), ("Mul", 1 / b.unit), ("Mul", 0.1), ("Sub", 1))
-        y = b.node(op, y, b.constant(number, "f"))
+        y = b.node(op, y, b.constant(number, y.dtype))
     return stepped(b, y)
 
 
@@ -105,6 +105,8 @@ def masked_attention(b):
 
 def half_layer(b):
     """Scale a float16 layer by what its weights could not hold, although its results can."""
+    if b.chance(0.25):
+        return exact_steps(b, matrix(b, "float16"))
     x = b.pick(rank=2, where=lambda x: x.rank == 2 and is_static(x.shape[1]) and x.shape[1]) if b.chance(0.2) else None
     x = b.node("Cast", x, to=code("float16"), dtype="float16") if x else matrix(b, "float16")
     w = b.constant(b.data((x.shape[1], 32), "float16", b.choose(0.01, 0.2)))

@@ -1,6 +1,7 @@
 """A process that tries cases, and is replaced when one of them kills it."""
 
 import faulthandler
+import logging
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -18,6 +19,7 @@ LIFETIME = 10_000
 
 def _prepare():
     faulthandler.enable()
+    logging.getLogger("glassine").setLevel(logging.ERROR)  # that a kernel is slow does not matter here
     compiler.KEPT = KEPT_KERNELS
 
 
