@@ -42,9 +42,25 @@ def _is_product(node):
 def _sensitive_inputs(node):
     """Return the inputs whose last bit matters to `node`."""
     name = node.op.name
-    if name in STEPS or name in ("Sqrt", "Log", "Reciprocal") or (name == "Cast" and node.output.dtype.is_integer):
+    if _is_step(node):
         return node.inputs
-    return node.inputs[1:] if name == "Div" else ()
+    poles = node.inputs[1:] if name == "Div" else node.inputs if name in ("Sqrt", "Log", "Reciprocal") else ()
+    return [x for x in poles if not _is_padded_variance(x)]
+
+
+def _is_step(node):
+    return node.op.name in STEPS or (node.op.name == "Cast" and node.output.dtype.is_integer)
+
+
+def _is_padded_variance(x):
+    """Say whether `x` is a mean of squares plus a positive constant, or its root, as normalisations spell it."""
+    node = x.producer
+    if node.op.name == "Sqrt":
+        return _is_padded_variance(node.inputs[0])
+    if node.op.name != "Add" or node.inputs[1].constant is None or not (node.inputs[1].constant > 0).all():
+        return False
+    mean = node.inputs[0].producer
+    return mean.op.name == "ReduceMean" and mean.inputs[0].producer.op.name == "Pow"
 
 
 def _reaching(nodes, inputs_of):
@@ -79,9 +95,7 @@ class Liberties:
         nodes = order(graph)
         self.rounded = _reaching(nodes, _sensitive_inputs)
         """The nodes whose rounding may be neither skipped nor moved."""
-        self.summed = _reaching(
-            nodes, lambda node: node.inputs if node.op.name in STEPS | {"Cast"} and _sensitive_inputs(node) else ()
-        )
+        self.summed = _reaching(nodes, lambda node: node.inputs if _is_step(node) else ())
         """The nodes whose sums stay exact, if they are so in any order."""
         self.after_product = set()
         for node in nodes:
