@@ -41,7 +41,9 @@ def generate(seed):
     b = AwkwardBuilder(seed)
     kernel, options = ROTATION[seed % len(ROTATION)], {"threads": b.choose(1, 2, 3)}
     options["backend"] = b.choose("auto", "auto", "auto", "jit", "jit", "onednn" if "onednn" in KERNELS else "auto")
-    if kernel is not None and (kernel == "onednn" or options["backend"] == "onednn"):
+    if kernel == "onednn" and kernel in KERNELS and options["backend"] != "auto":
+        options["backend"] = "onednn"
+    elif kernel is not None and options["backend"] == "onednn":
         options["backend"] = "auto"
     if b.chance(0.2):
         options["strict"] = True
