@@ -7,7 +7,7 @@ from typing import Any
 
 from glassine.api.inputs import Port, as_they_are, check_names, conform, forms_of
 from glassine.api.options import Options
-from glassine.api.pickling import Parcel
+from glassine.api.pickling import PickledModel
 from glassine.api.recipe import Compiled, Recipe
 from glassine.api.steps import ModelOperator, Relay
 from glassine.errors import GlassineError
@@ -114,7 +114,7 @@ class Model(Observable):
         return [conform(feed.get(port.name), port.type, port.name) for port in self._usual.ports]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (Parcel.of(self._recipe, self._compiled),)
+        return _unpickled, (PickledModel.of(self._recipe, self._compiled),)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -123,5 +123,5 @@ class Model(Observable):
         return f"<Model ({inputs}) -> ({outputs})>"
 
 
-def _unpickled(parcel: Parcel) -> Model:
-    return Model(*parcel.open())
+def _unpickled(pickled: PickledModel) -> Model:
+    return Model(*pickled.open())

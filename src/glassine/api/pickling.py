@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from glassine.api.recipe import Compiled, Recipe
-from glassine.cache import toolchain
-from glassine.cache.image import Image, restore
+from glassine.cache import records, toolchain
+from glassine.cache.image import Image, pickle_object, unpickle_object
 from glassine.errors import OptionError
 from glassine.jit.direct import aligned
 
@@ -20,7 +21,7 @@ _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 @dataclass(frozen=True)
 class PickledModel:
-    """A model's recipe, and its compiled program if that can be pickled."""
+    """A model's recipe, and its compiled program if that is plain data."""
 
     recipe: tuple[bytes, bytes]
     compiled: tuple[bytes, bytes] | None
@@ -29,15 +30,17 @@ class PickledModel:
     @staticmethod
     def of(recipe: Recipe, compiled: Compiled) -> PickledModel:
         """Serialise a model."""
-        if _try_to_pack(recipe.options.passes) is None:
+        if _try_to(pickle_object, recipe.options.passes) is None:
             recipe = replace(recipe, options=replace(recipe.options, passes=_MissingPasses()))
-        return PickledModel(_pack(recipe), _try_to_pack(compiled), toolchain.identity())
+        program = _try_to(records.dump, compiled)
+        return PickledModel(_pack(pickle_object(recipe)), _pack(program) if program else None, toolchain.identity())
 
     def open(self) -> tuple[Recipe, Compiled]:
-        """Return the recipe and the program, which is compiled again if the CPU or the toolchain differs."""
-        recipe = _unpack(*self.recipe)
+        """Return the recipe and the program, which is compiled again if the CPU, toolchain or format differs."""
+        recipe = _unpack(unpickle_object, *self.recipe)
         if self.compiled is not None and self.toolchain == toolchain.identity():
-            return recipe, _unpack(*self.compiled)
+            with contextlib.suppress(records.StaleFormat):
+                return recipe, _unpack(records.load, *self.compiled)
         return recipe, recipe.build(general=False)
 
 
@@ -53,19 +56,18 @@ Parcel = PickledModel
 _LeftBehind = _MissingPasses
 
 
-def _pack(root: Any) -> tuple[bytes, bytes]:
-    image = Image(root)
-    return image.pickled, b"".join(part.data for part in image.data())
+def _pack(image: Image) -> tuple[bytes, bytes]:
+    return image.pickled, b"".join(part.data for part in image.arrays.data())
 
 
-def _try_to_pack(root: Any) -> tuple[bytes, bytes] | None:
+def _try_to(serialise: Callable[[object], Image], root: object) -> Image | None:
     try:
-        return _pack(root)
+        return serialise(root)
     except _UNPICKLABLE:
         return None
 
 
-def _unpack(pickled: bytes, data: bytes) -> Any:
+def _unpack(load: Callable[[bytes, np.ndarray], Any], pickled: bytes, data: bytes) -> Any:
     copy = aligned(len(data))
     copy[:] = np.frombuffer(data, np.uint8)
-    return restore(pickled, copy)
+    return load(pickled, copy)

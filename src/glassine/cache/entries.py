@@ -1,4 +1,4 @@
-"""One compiled model on disk: a fixed head, a description, a pickle, then the arrays.
+"""One compiled model on disk: a fixed head, a description, the records, then the arrays.
 
 Each part has a checksum. The arrays may be gigabytes, so theirs is checked only if the file is not *sealed*. The seal
 is a mark in the last six digits of the file's mtime. Any write removes it, and so does a restart, which may have lost
@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import pickle
 import struct
 import time
 import zlib
@@ -20,8 +19,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from glassine.cache import files
-from glassine.cache.image import Image, restore
+from glassine.cache import files, records
+from glassine.cache.image import Image
 from glassine.jit.direct import aligned
 from glassine.jit.tensor import ALIGNMENT
 from glassine.runtime.arenas import HUGE_PAGE
@@ -32,6 +31,7 @@ MAPPED = 1 << 20
 
 _MAGIC, _LAYOUT = b"glassin1", struct.Struct("<8s6Q")
 _MILLISECOND = 1_000_000
+_NO_DATA = np.empty(0, np.uint8)
 
 
 class Entry(NamedTuple):
@@ -71,7 +71,7 @@ def entries() -> list[Entry]:
     for path, status in files.listing(root) if root else ():
         if path.suffix == files.PLAN:
             about = {"source": "(unreadable)", "options": ""}
-            with contextlib.suppress(OSError, Damaged), files.open_private(path) as file:
+            with contextlib.suppress(OSError, Damaged, records.StaleFormat), files.open_private(path) as file:
                 about = Reader(file, path.name).description
             found.append(Entry(path, about["source"], about["options"], status.st_size, status.st_mtime))
     return found
@@ -85,7 +85,7 @@ class Reader:
         self._head = head = _Head(*_LAYOUT.unpack(file.read(_LAYOUT.size).ljust(_LAYOUT.size)))
         if head.magic != _MAGIC or head.data_start + head.data != self._status.st_size:
             raise Damaged
-        written_as, self.description = pickle.loads(self._read(head.description, head.description_sum))
+        written_as, self.description = records.load(self._read(head.description, head.description_sum), _NO_DATA)
         if written_as != name:
             raise Damaged
 
@@ -103,7 +103,7 @@ class Reader:
                 raise Damaged
             data = map_file(file.fileno(), self._status.st_size)[head.data_start :]
         _seal(file, head)
-        return restore(pickled, data)
+        return records.load(pickled, data)
 
     def _read(self, size: int, checksum: int) -> bytes:
         data = self._file.read(size)
@@ -114,9 +114,9 @@ class Reader:
 
 def write(path: Path, description: dict[str, Any], image: Image) -> None:
     """Write an entry, unless it is over the cache's limit or would take more than half of the disk's free space."""
-    described = pickle.dumps((path.name, description))
+    described = records.dump((path.name, description)).pickled
     parts = len(described), zlib.crc32(described), len(image.pickled), zlib.crc32(image.pickled)
-    head = _Head(_MAGIC, *parts, image.size, 0)
+    head = _Head(_MAGIC, *parts, image.arrays.size, 0)
     size = head.data_start + head.data
     if size > files.size_limit():
         return
@@ -128,8 +128,8 @@ def write(path: Path, description: dict[str, Any], image: Image) -> None:
     from concurrent.futures import ThreadPoolExecutor  # a warm start has no use for it
 
     with files.replacing(path) as file, ThreadPoolExecutor(1) as thread:
-        checksum = thread.submit(_checksum, image.data())
-        for page in _in_huge_pages([np.frombuffer(front, np.uint8), *image.data()]):
+        checksum = thread.submit(_checksum, image.arrays.data())
+        for page in _in_huge_pages([np.frombuffer(front, np.uint8), *image.arrays.data()]):
             file.write(page)
         head = head._replace(data_sum=checksum.result())
         file.seek(0)

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassine.cache import digests, files, toolchain
+from glassine.cache import digests, files, records, toolchain
 from glassine.cache.contents import Contents, FileVersion
 from glassine.cache.entries import Reader, write
 from glassine.cache.fingerprints import fingerprint
-from glassine.cache.image import Image
 from glassine.ir import Op
 
 
@@ -66,7 +65,7 @@ class CacheKey:
         """Return what the entry holds, or `None` if there is none. On a hit, the contents learn their external data."""
         contents = self._contents
         for name in files.names(self._root, self._prefix):
-            # Anything may go wrong in reading a damaged file, and `store` will replace it.
+            # Anything may go wrong in reading a damaged or stale file, and `store` will replace it.
             with contextlib.suppress(Exception), files.open_private(self._root / name) as file:
                 reader = Reader(file, name)
                 if reader.description["digest"] == contents.digest():
@@ -79,7 +78,7 @@ class CacheKey:
     def store(self, compiled: Any, operators: Collection[Op]) -> None:
         """Write the entry for `compiled`, which was made from a model with these `operators`."""
         contents = self._contents
-        # A plan may hold what cannot be pickled, and the disk may be full or read-only.
+        # A plan may hold what is not plain data, and the disk may be full or read-only.
         with contextlib.suppress(Exception):
             if not self._users.covers(self._passes, operators) or not toolchain.is_as_imported():
                 return
@@ -92,7 +91,7 @@ class CacheKey:
             name = self._prefix + digests.of_value(description) + files.PLAN
             source = "(bytes)" if isinstance(contents.model, bytes) else os.fspath(contents.model.path)
             options = ", ".join(f"{name}={value}" for name, value in self._options.items() if value)
-            write(self._root / name, description | {"source": source, "options": options}, Image(compiled))
+            write(self._root / name, description | {"source": source, "options": options}, records.dump(compiled))
 
 
 def _digests(external: Mapping[str, FileVersion]) -> dict[str, str | None]:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from glassine import dims
 from glassine.dims import Symbol
 from glassine.dtypes import TensorType, Type, string
 from glassine.guards import Guard
-from glassine.ir import Constant, Graph, Input, Node, Value, evaluate, order
+from glassine.ir import Constant, Graph, Input, Node, order
 from glassine.jit import Tensor
 from glassine.lower import fusion
 from glassine.lower.builder import Builder, Draft, Shared
 from glassine.lower.sizes import Sizes
 from glassine.lower.table import Lowering, choose
+from glassine.runtime.calls import OperatorCall
 from glassine.runtime.plan import Plan, PythonStep, Slot, Step
 
 
@@ -113,19 +113,4 @@ def give_slots(node: Node, builder: Builder) -> tuple[str, ...]:
 def _python_step(node: Node, builder: Builder, reason: str) -> None:
     inputs = tuple(value and builder.claim(builder.slot_of(value)) for value in node.inputs)
     builder.draft.detail = f"NumPy, because {reason}" if builder.shared.backend != "reference" else "NumPy"
-    builder.finish(PythonStep, inputs=inputs, outputs=give_slots(node, builder), function=_detached(node))
-
-
-def _detached(node: Node) -> Any:
-    """Return a function that computes `node`, and keeps alive neither its graph nor the weights in that."""
-
-    def stand_in(value: Value, like: Value) -> Value:
-        value.name, value.type = like.name, plain(like.type)
-        return value
-
-    inputs = [value and stand_in(Node(Input).output, value) for value in node.inputs]
-    twin = Node(node.op, inputs, node.attributes, outputs=len(node.outputs), name=node.name)
-    twin.origins = dict(node.origins)
-    for value, like in zip(twin.outputs, node.outputs):
-        stand_in(value, like)
-    return functools.partial(evaluate, twin)
+    builder.finish(PythonStep, inputs=inputs, outputs=give_slots(node, builder), function=OperatorCall.of(node))

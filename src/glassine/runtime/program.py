@@ -1,4 +1,4 @@
-"""An assembled plan: plain data that every executor of the plan shares, and that pickles if the plan does.
+"""An assembled plan: plain data that every executor of the plan shares.
 
 Every instruction that can stop has a *request*, which tells Python what the stop means. Numbers in requests are
 registers unless they say otherwise.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -97,6 +97,9 @@ Request: TypeAlias = Compute | Stretch | Grow | Edge | Poll | Failed | Broken | 
 @dataclass(frozen=True, eq=False)
 class Program:
     """The instructions of a plan and of those nested in it, and how to set up the registers that they run on."""
+
+    FORMAT_VERSION: ClassVar[int] = 1
+    """The version of its serialised form, `cache.records`. A program of another version is compiled again."""
 
     plan: Plan
     instructions: np.ndarray
