@@ -15,8 +15,8 @@ from glassine.dtypes import TensorType, Type
 class Guard:
     """The condition `left == right`, or `left <= right`, and what to say if it fails.
 
-    A guard that is only `assumed` is a bet of the compiler's, such as that two symbols which broadcast are equal. Its
-    failure is no error: the run moves to a plan that makes no bets.
+    A guard that is only `assumed` is the compiler's assumption, such as that two symbols which broadcast are equal.
+    Its failure is no error: the run moves to a plan that assumes nothing.
     """
 
     left: Dim

@@ -7,7 +7,7 @@ and not at all where the promise wants it exact. The spread of the outputs is wh
 import numpy as np
 
 from glassine.ir import Input, evaluate, order
-from glassine.ir.interpret import deputy
+from glassine.ir.interpret import region_hook
 
 EPSILON = 2.0**-20
 """A node's relative error: 16 roundings in f32."""
@@ -115,12 +115,12 @@ class Liberties:
             found = self._run(graph, inputs, self._evaluate)
             return [found[y] for y in graph.outputs.values()]
 
-        token = deputy.set(run)
+        token = region_hook.set(run)
         try:
             with np.errstate(all="ignore"):
                 return dict(zip(self.graph.outputs, run(self.graph, [values[x] for x in self.graph.inputs])))
         finally:
-            deputy.reset(token)
+            region_hook.reset(token)
 
     @staticmethod
     def _run(graph, inputs, compute):

@@ -58,7 +58,7 @@ class Decomposing:
 
 
 def guards_hold(graph, known):
-    """Say whether the demands of `graph` are met, or `None` if one of its bets is lost."""
+    """Say whether the demands of `graph` are met, or `None` if one of its assumptions fails."""
     failed = [g for node in graph for g in node.guards if dims.substitute(g.violation, known) != 0]
     failed = [guard for guard in failed if set(guard.symbols) <= set(known)]
     return None if any(guard.assumed for guard in failed) else not failed

@@ -64,7 +64,7 @@ def test_a_branch_that_does_not_fit_fails_only_when_it_runs():
         ir.trace(lambda x: choose(np.True_, x, lambda x: ops.Squeeze(x, [0]), lambda x: x), x=f32[2, 3])
 
 
-def test_a_conditional_squeeze_has_a_rank_only_by_a_bet():
+def test_a_conditional_squeeze_has_a_rank_only_by_an_assumption():
     def squeeze(x):
         return choose(ops.Equal(ops.Gather(ops.Shape(x), 1), 1), x, lambda x: ops.Squeeze(x, [1]), lambda x: x)
 

@@ -1,4 +1,4 @@
-"""What users touch first: `compile` and the `Model` that it returns."""
+"""`compile`, and the `Model` that it returns."""
 
 from glassine.api.compiler import compile
 from glassine.api.inputs import Port

@@ -12,7 +12,7 @@ from glassine.api.recipe import Compiled, Recipe
 from glassine.api.steps import ModelOperator, Relay
 from glassine.errors import GlassineError
 from glassine.runtime import Executor, Plan, Program
-from glassine.runtime.failures import LostBet
+from glassine.runtime.failures import AssumptionFailed
 from glassine.runtime.observers import Observable, Observer, checked
 
 
@@ -99,7 +99,7 @@ class Model(Observable):
         if inputs is not None:
             try:
                 return dict(zip(self._names, self._usual.call(inputs, timeout, observers)))
-            except LostBet:
+            except AssumptionFailed:
                 pass
         if self._general is None:
             self._general = _Variant(self._recipe.build(general=True).program, list(self.inputs), self._recipe.options)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, TypeAlias
 
 from glassine.ir import Constant, Graph, Input, Node, Value, evaluate, sort
-from glassine.ir.interpret import checkpoint, deputy
+from glassine.ir.interpret import checkpoint, region_hook
 from glassine.ir.order import order
 
 Samples: TypeAlias = dict[Value, list[Any]]
@@ -57,11 +57,11 @@ class Replay:
     def run(self, inputs: Sequence[Any], samples: Mapping[Value, Sequence[Any]]) -> Samples:
         """Return what each wanted value held. One in a region that did not run is left out."""
         self._samples = samples
-        token = deputy.set(lambda region, given: self._run(region, given) if region in self._owners else None)
+        token = region_hook.set(lambda region, given: self._run(region, given) if region in self._owners else None)
         try:
             self._run(self._graph, inputs)
         finally:
-            deputy.reset(token)
+            region_hook.reset(token)
         return self._found
 
     def _run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Where a compiled model came from. The model keeps only packed weights, and comes back here for the original ones."""
+"""The source of a compiled model. The model keeps only packed weights, and reads the original ones from here."""
 
 from __future__ import annotations
 

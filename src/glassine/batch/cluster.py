@@ -52,7 +52,7 @@ class _Actor:
         self._worker: Worker | None = None
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A user's mistake goes back as data, because Ray would print an exception with its traceback."""
+        """Compute parts. A user's error is returned as data, because Ray would print its traceback."""
         problem = ""
         try:
             self._worker = self._worker or Worker(self._job)

@@ -1,4 +1,4 @@
-"""Between Arrow's columns and an array for each row."""
+"""Convert between Arrow's columns and an array for each row."""
 
 from __future__ import annotations
 

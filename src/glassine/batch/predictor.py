@@ -32,9 +32,9 @@ Row = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class _Order:
-    """What to compile. Copies of one order are equal, so a process compiles once however often it is sent one."""
+    """A request to compile a model. Copies are equal, so a process compiles once however many it receives."""
 
-    source: Any = field(compare=False)
+    source: object = field(compare=False)
     options: Mapping[str, Any] = field(compare=False)
     token: uuid.UUID = field(default_factory=uuid.uuid4)
 
@@ -218,7 +218,8 @@ def _row(inputs: Sequence[Port], cells: Sequence[np.ndarray | str]) -> Row | str
     for port, cell in zip(inputs, cells):
         if isinstance(cell, str):
             return f'column "{port.name}" {cell}'
-        shape: Any = _by_row(port, "input").shape[1:]
-        is_flat = cell.ndim <= 1 and all(isinstance(size, int) for size in shape) and cell.size == np.prod(shape)
-        row[port.name] = cell.reshape(shape) if is_flat else cell
+        shape = _by_row(port, "input").shape[1:]
+        fixed = [size for size in shape if isinstance(size, int)]
+        is_flat = cell.ndim <= 1 and len(fixed) == len(shape) and cell.size == np.prod(fixed)
+        row[port.name] = cell.reshape(fixed) if is_flat else cell
     return row

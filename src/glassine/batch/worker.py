@@ -18,7 +18,7 @@ ROW = "_row"
 
 @dataclass(frozen=True)
 class Job:
-    """All that a worker needs to know."""
+    """The description of a job that each worker receives."""
 
     predictor: Predictor
     data: Path
@@ -29,7 +29,7 @@ class Job:
 
 
 class Worker:
-    """Makes parts of a job, fastest in rising order."""
+    """Computes the parts of a job. It is fastest when they come in rising order."""
 
     def __init__(self, job: Job) -> None:
         if not job.parts.is_claimed():

@@ -21,7 +21,6 @@ import numpy as np
 from glassine.cache.image import Arrays, Image, import_operator, read_only_view
 from glassine.dtypes import DType
 from glassine.ir.op import find
-from glassine.runtime.calls import OperatorName
 from glassine.runtime.program import Program
 
 RECORDS = {
@@ -38,7 +37,8 @@ RECORDS = {
     "glassine.runtime.decision": ("Bid", "Decision"),
     "glassine.runtime.plan": ("IfStep", "LoopStep", "NativeStep", "Plan", "PythonStep", "Slot"),
     "glassine.runtime.program": (
-        "Arrival", "Broken", "Compute", "Edge", "Failed", "Grow", "Member", "Misfit", "Poll", "Program", "Stretch",
+        "Compute", "Edge", "FilledSlot", "Grow", "GuardFailure", "LaunchFailure", "Member", "Poll", "Program",
+        "SizeMismatch", "Stretch",
     ),
 }  # fmt: skip
 """Frozen dataclasses and named tuples, by module. They are written field by field."""
@@ -107,7 +107,7 @@ class _Pickler(pickle.Pickler):
             return _scalar, (item.dtype, item.tobytes())
         if isinstance(item, np.dtype) and item.names is None:
             return _dtype, (item.str if item.type.__module__ == "numpy" else DType.of(item),)
-        if kind is OperatorName:
+        if (kind.__module__, kind.__name__) == ("glassine.runtime.calls", "OperatorName"):
             if find(item.name, item.domain) is not item.op:
                 raise pickle.PicklingError(f"{item.op} is not registered, so another process could not find it")
             return _operator, (item.domain, item.name)
@@ -156,5 +156,7 @@ def _dtype(described: str | DType) -> np.dtype[Any]:
     return np.dtype(described) if isinstance(described, str) else described.numpy
 
 
-def _operator(domain: str, name: str) -> OperatorName:
+def _operator(domain: str, name: str) -> object:
+    from glassine.runtime.calls import OperatorName  # takes as long to import as a native plan takes to load
+
     return OperatorName.of(import_operator(name, domain))

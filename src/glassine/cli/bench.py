@@ -28,7 +28,7 @@ _PAUSE_SECONDS = 0.1  # for the last engine's threads to stop spinning
 
 
 @dataclass
-class _Entrant:
+class _Engine:
     """An engine and what was measured of it. Durations are those of its best round."""
 
     time_runs: Callable[[float], list[float]]
@@ -72,57 +72,57 @@ def command(
     model = compile_model(
         source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
     )
-    entrants = {"glassine": _Entrant(partial(time_runs, model.run, feed), time.perf_counter() - began)}
+    engines = {"glassine": _Engine(partial(time_runs, model.run, feed), time.perf_counter() - began)}
 
     with ExitStack() as processes, progress("warming up") as report:
         ours = list(model.run(feed).values())
         for name in peers:
             report(f"loading the model in {name}", 0, 1)
             peer = processes.enter_context(Peer(name))
-            entrant = entrants[name] = _Entrant(peer.time_runs)
+            engine = engines[name] = _Engine(peer.time_runs)
             try:
-                entrant.load, theirs = peer.start(str(resolve(source)), threads, feed)
-                entrant.error = relative_error(ours, theirs)
+                engine.load, theirs = peer.start(str(resolve(source)), threads, feed)
+                engine.error = relative_error(ours, theirs)
             except RunError as error:
-                entrant.failure = str(error)
-        turns = [name for start in range(_ROUNDS) for name in np.roll(list(entrants), -start).tolist()]
+                engine.failure = str(error)
+        turns = [name for start in range(_ROUNDS) for name in np.roll(list(engines), -start).tolist()]
         for done, name in enumerate(turns):
             report(f"timing {name}", done, len(turns))
             time.sleep(_PAUSE_SECONDS if peers else 0)
-            _take_turn(entrants[name], seconds / _ROUNDS, is_peer=name in peers)
+            _take_turn(engines[name], seconds / _ROUNDS, is_peer=name in peers)
 
-    engines = {name: _figures(entrant, entrants["glassine"], standard) for name, entrant in entrants.items()}
+    figures = {name: _figures(engine, engines["glassine"], standard) for name, engine in engines.items()}
     if json:
         types = {name: describe(value) for name, value in feed.items()}
-        print_json({"inputs": types, "threads": threads, "precision": precision, "engines": engines})
+        print_json({"inputs": types, "threads": threads, "precision": precision, "engines": figures})
     else:
-        _print(engines, f"{threads} thread{'s' * (threads > 1)}, {precision}")
+        _print(figures, f"{threads} thread{'s' * (threads > 1)}, {precision}")
 
 
-def _take_turn(entrant: _Entrant, seconds: float, *, is_peer: bool) -> None:
-    if entrant.failure:
+def _take_turn(engine: _Engine, seconds: float, *, is_peer: bool) -> None:
+    if engine.failure:
         return
     try:
-        durations = entrant.time_runs(seconds)
+        durations = engine.time_runs(seconds)
     except RunError as error:
         if not is_peer:
             raise
-        entrant.failure = str(error)
+        engine.failure = str(error)
     else:
-        if statistics.median(durations) < entrant.median:
-            entrant.durations = durations
+        if statistics.median(durations) < engine.median:
+            engine.durations = durations
 
 
-def _figures(entrant: _Entrant, ours: _Entrant, standard: Standard) -> dict[str, Any]:
-    if entrant.failure:
-        return {"failure": entrant.failure}
-    least, p90 = np.percentile(entrant.durations, [0, 90])
-    seconds = {"load": entrant.load, "min": least, "median": entrant.median, "p90": p90}
-    figures = {"seconds": seconds, "runs": len(entrant.durations)}
-    if entrant.error is None:
+def _figures(engine: _Engine, ours: _Engine, standard: Standard) -> dict[str, Any]:
+    if engine.failure:
+        return {"failure": engine.failure}
+    least, p90 = np.percentile(engine.durations, [0, 90])
+    seconds = {"load": engine.load, "min": least, "median": engine.median, "p90": p90}
+    figures = {"seconds": seconds, "runs": len(engine.durations)}
+    if engine.error is None:
         return figures
-    verdict = standard.verdict(entrant.error)
-    return figures | {"speedup": entrant.median / ours.median, "error": entrant.error, "results": verdict}
+    verdict = standard.verdict(engine.error)
+    return figures | {"speedup": engine.median / ours.median, "error": engine.error, "results": verdict}
 
 
 def _print(engines: dict[str, dict[str, Any]], conditions: str) -> None:

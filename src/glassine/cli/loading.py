@@ -1,4 +1,4 @@
-"""From the shared options to a graph, a feed and a compiled model."""
+"""Turn the shared options into a graph, a feed and a compiled model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def load_graph(source: str) -> Graph:
 
 
 def compile_model(source: Any, **options: Any) -> glassine.Model:
-    """Do `glassine.compile`, showing progress."""
+    """Call `glassine.compile`, showing progress."""
     with progress("compiling") as report:
         return glassine.compile(source, progress=report, **options)
 

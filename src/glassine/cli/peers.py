@@ -80,7 +80,7 @@ class Peer:
         return self._call(_start, self.name, path, threads, feed)
 
     def time_runs(self, seconds: float) -> list[float]:
-        """Do `time_runs` there."""
+        """Call `time_runs` in the other process."""
         return self._call(_time_runs, seconds)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:

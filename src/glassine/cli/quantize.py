@@ -63,8 +63,10 @@ def command(
     if tolerance is not None:
         with progress("measuring") as report:
             is_static = calibration is not None and precision == "int8"
-            options: Any = {"precision": precision, "static": is_static, "keep_f32": keep, "threads": threads}
-            found = budget(graph, samples, tolerance, progress=report, **options)
+            found = budget(
+                graph, samples, tolerance,
+                precision=precision, static=is_static, keep_f32=keep, threads=threads, progress=report,
+            )  # fmt: skip
         result["budget"], keep = asdict(found), found.keep_f32
         lines.append(str(found))
     if output:

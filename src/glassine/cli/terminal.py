@@ -1,4 +1,4 @@
-"""How commands speak: results on standard output; notes and progress on standard error."""
+"""Print results on standard output, and notes and progress on standard error."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether two runs of a model gave the same results."""
+"""Decide whether two runs of a model gave the same results."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _QUANTIZERS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QAttention", "QG
 
 @dataclass(frozen=True)
 class Standard:
-    """How far two right runs of one model may be apart."""
+    """The tolerance between two correct runs of one model."""
 
     tolerance: float
     is_random: bool

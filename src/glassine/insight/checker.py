@@ -1,4 +1,4 @@
-"""Where the numbers go wrong.
+"""Find the node where a model's results go wrong.
 
 Every value that the optimised run stores is copied out of it, and the user's own graph is then replayed twice. From
 those copies, which judges each step on the inputs that it really had, and so finds a *local* fault however early
@@ -24,7 +24,7 @@ from glassine.insight.agreement import Standard, relative_error
 from glassine.insight.bisection import Culprit, Suspect, find_culprit
 from glassine.insight.cuts import parts_ending_in
 from glassine.insight.history import recipe_of
-from glassine.insight.nonfinite import Hunt
+from glassine.insight.nonfinite import NonFiniteTracker
 from glassine.insight.peer import onnxruntime_values
 from glassine.insight.summary import Statistics, statistics_of
 from glassine.ir import Constant, Graph, Input, Node, Origin, Value
@@ -75,7 +75,7 @@ class Check:
     """The largest relative L2 error of a step on its own inputs."""
     output_error: float
     """The largest of an output."""
-    _inquiry: _Inquiry = field(repr=False, compare=False)
+    _diagnosis: _Diagnosis = field(repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -86,7 +86,7 @@ class Check:
         """Return the smallest sub-model found to show the first finding as well, and the feed that shows it."""
         if self.ok:
             raise OptionError("the check found nothing, so there is no failing sub-model")
-        return self._inquiry.smallest(self.findings[0])
+        return self._diagnosis.smallest(self.findings[0])
 
     def __str__(self) -> str:
         passed = f"Nothing found in {self.compared:,} values: steps are within {self.step_error:.1e} on their own "
@@ -106,7 +106,7 @@ def check(
         raise OptionError(f'a model is checked against "reference" or "onnxruntime", not {against!r}')
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
         raise OptionError(f"tolerance must be a number above 0, not {tolerance!r}")
-    return _Inquiry(model, feed, against, tolerance).conduct()
+    return _Diagnosis(model, feed, against, tolerance).diagnose()
 
 
 class _Gap(NamedTuple):
@@ -117,8 +117,8 @@ class _Gap(NamedTuple):
     error: float
 
 
-class _Inquiry:
-    """One run of a model, and the questions put to it."""
+class _Diagnosis:
+    """One run of a model, and its comparisons with the references."""
 
     def __init__(self, model: Model, feed: Mapping[str, Any], against: str, tolerance: float | None) -> None:
         self.recipe = recipe_of(model)
@@ -133,14 +133,14 @@ class _Inquiry:
         self.standard = Standard.of(self.graph, self.recipe.options.precision)
         self.places: dict[Finding, tuple[Value, int]] = {}
 
-    def conduct(self, *, bisect: bool = True) -> Check:
-        hunt = Hunt(self.graph)
-        gaps, fault = self.judge_steps(self.samples, hunt)
+    def diagnose(self, *, bisect: bool = True) -> Check:
+        tracker = NonFiniteTracker(self.graph)
+        gaps, fault = self.judge_steps(self.samples, tracker)
         findings = []
-        if (born := hunt.first) and not (fault and born.value is fault.value):
-            kind, made = ("nan", "NaN") if born.is_nan else ("infinity", "an infinity")
-            problem = f"turns finite inputs into {made}" if born.had_finite_inputs else f"is the first to give {made}"
-            findings.append(self.finding(kind, born.value, born.turn, problem))
+        if (onset := tracker.first) and not (fault and onset.value is fault.value):
+            kind, made = ("nan", "NaN") if onset.is_nan else ("infinity", "an infinity")
+            problem = f"turns finite inputs into {made}" if onset.had_finite_inputs else f"is the first to give {made}"
+            findings.append(self.finding(kind, onset.value, onset.turn, problem))
         if fault:
             findings.append(self.describe_fault(fault, bisect))
         if self.against == "reference":
@@ -156,7 +156,7 @@ class _Inquiry:
             findings += self.describe_drift(drift, output_error)
         return Check(tuple(findings), len(drift), max((gap.error for gap in gaps), default=0.0), output_error, self)
 
-    def judge_steps(self, samples: Samples, hunt: Hunt | None = None) -> tuple[list[_Gap], _Gap | None]:
+    def judge_steps(self, samples: Samples, tracker: NonFiniteTracker | None = None) -> tuple[list[_Gap], _Gap | None]:
         """Return how far each sample is from what the references make of those before it, and the first too far."""
         gaps: list[_Gap] = []
         faults: list[_Gap] = []
@@ -176,8 +176,8 @@ class _Inquiry:
                 if not is_random:
                     gaps.append(_Gap(value, turn, relative_error(held[index], results[index])))
                     faults.extend(gaps[-1:] if gaps[-1].error > self.step_tolerance(is_coarse) else ())
-            if hunt is not None:
-                hunt.visit(node, operands, held, turn)
+            if tracker is not None:
+                tracker.visit(node, operands, held, turn)
 
         try:
             Replay(self.graph, visit=visit).run(self.inputs, samples)
@@ -265,7 +265,7 @@ class _Inquiry:
             part.info["opsets"] = self.graph.info.get("opsets", {})
             feed = {x.name: array for x, array in zip(part.inputs, self.recall(cuts, turn))}
             try:
-                again = _Inquiry(compile(part, **options), feed, self.against, self.tolerance).conduct(bisect=False)
+                again = _Diagnosis(compile(part, **options), feed, self.against, self.tolerance).diagnose(bisect=False)
             except GlassineError:
                 continue  # a cut may hide a size or a constant that the part needs
             if any((other.kind, other.node) == (finding.kind, finding.node) for other in again.findings):

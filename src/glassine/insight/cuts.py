@@ -1,4 +1,4 @@
-"""Ever larger parts of a graph that end in one value."""
+"""Extract subgraphs of growing size that end in one value."""
 
 from __future__ import annotations
 

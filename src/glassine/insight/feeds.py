@@ -6,6 +6,7 @@ constant equals it. Where the graph is silent, the names that exporters give to 
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ def seeded_feed(
     if free := [symbol for symbol in sizes if symbol not in fixed]:
         guards = list(_guards(_specialized(graph, given | settings)))
         _satisfy(guards, sizes, free)
-        _satisfy([guard for guard in guards if not guard.assumed], sizes, free)  # a bet may be lost; a demand may not
+        _satisfy([guard for guard in guards if not guard.assumed], sizes, free)  # only an assumption may fail
     tensors = [t.substitute(sizes) for t in types.values() if isinstance(t, TensorType) and t.known_shape]
     length = next((t.shape[1] for t in tensors if t.rank > 1 and isinstance(t.shape[1], int)), 1)
 
@@ -136,7 +137,7 @@ def _setting(value: Value) -> np.ndarray | None:
     declared = value.type
     if not (isinstance(declared, TensorType) and declared.is_static and declared.size == 1):
         return None
-    shape: Any = declared.shape
+    shape = dims.fixed(declared.shape)
     if declared.dtype is boolean and "mask" not in value.name.lower():
         return np.zeros(shape, bool)
     if declared.dtype.is_integer:
@@ -150,7 +151,7 @@ def _setting(value: Value) -> np.ndarray | None:
 
 
 def _specialized(graph: Graph, known: Mapping[str, Any]) -> Graph:
-    """Return `graph` typed with the compiler's bets, and with its single-element inputs, which decide its branches."""
+    """Return `graph` typed with the compiler's assumptions and its single-element inputs, which pick branches."""
     scalars = {name: x for name, x in known.items() if isinstance(x, np.ndarray) and x.size == 1}
     copy, _ = ir.clone(graph)
     copy.facts = Facts(optimistic=True)
@@ -221,11 +222,12 @@ def _draw(
             keys = _WORDS if key is string else range(len(_WORDS))
             return {name: _draw(value, element, sizes, length, random) for name in keys}
         case TensorType() if declared.known_shape is not None:
-            concrete: Any = declared.substitute(sizes)
-            if (needed := 8 * concrete.size) > default_memory_limit():
+            concrete = declared.substitute(sizes)
+            shape = dims.fixed(concrete.shape)
+            if (needed := 8 * math.prod(shape)) > default_memory_limit():
                 raise MemoryLimitError(f'input "{value.name}", {concrete}, would take {needed / 1e9:,.0f} GB to make')
             elements = _elements(value, concrete, length, random)
-            return np.array(np.broadcast_to(elements, concrete.shape), concrete.dtype.numpy, order="C")
+            return np.array(np.broadcast_to(elements, shape), concrete.dtype.numpy, order="C")
     raise InputError(f'the model does not say what shape input "{value.name}" has; give the input, or its shape')
 
 

@@ -1,4 +1,4 @@
-"""How many bytes a run moves and holds at once, and how fast this machine moves them."""
+"""Measure a run's memory traffic and peak memory, and this machine's bandwidth."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What ONNX Runtime makes of a model's inner values, with all of its optimisations off."""
+"""Compute a model's inner values in ONNX Runtime, with all of its optimisations off."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the time goes: each step timed natively, in the names of the user's model."""
+"""Time each step natively, and report it in the names of the user's model."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def _total(name: str, costs: Sequence[Cost]) -> Cost:
 
 
 class Stopwatch(Observer):
-    """Has the executor time the steps of a run natively. No step stops for it."""
+    """Makes the executor time the steps of a run natively. No step stops for it."""
 
     executor: Executor
     spans: list[Span]

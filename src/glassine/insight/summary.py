@@ -1,4 +1,4 @@
-"""What a value held, in a few numbers."""
+"""Summary statistics of a value."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from glassine.ir import Value
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a value held. The range and the mean are those of its finite elements, if it has any."""
+    """Statistics of a value. The range and the mean are those of its finite elements, if it has any."""
 
     name: str
     type: str

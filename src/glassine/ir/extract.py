@@ -78,7 +78,7 @@ def _cut(name: str, value: Value, graph: Graph) -> Value:
 
 
 def _as_declared(name: str, found: Type | None) -> Type | None:
-    """An input's size is a number or a symbol, never a formula, and its contents are the caller's to choose."""
+    """Return a type that an input can have: each size is a number or a symbol, and there are no contents."""
     if not isinstance(found, TensorType):
         return found
     if found.known_shape is None:

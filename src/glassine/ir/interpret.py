@@ -21,8 +21,10 @@ from glassine.ir.typecheck import apply_rule
 checkpoint: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
 """Called before each node and each run of a region. It raises to cancel, so that no `Loop` is beyond stopping."""
 
-deputy: ContextVar[Callable[[Graph, Sequence[Any]], list[Any] | None] | None] = ContextVar("deputy", default=None)
-"""Offered each run of a region, so that a tool can follow the references into branches and loops. `None` declines."""
+region_hook: ContextVar[Callable[[Graph, Sequence[Any]], list[Any] | None] | None] = ContextVar(
+    "region_hook", default=None
+)
+"""A function that may run each region instead, so that a tool can follow branches and loops. `None` declines."""
 
 
 @functools.singledispatch
@@ -61,7 +63,7 @@ def evaluate(node: Node, inputs: Sequence[Any]) -> list[Any]:
 
 def run_region(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     """Return the outputs of `graph` for its inputs in order. Values are freed at their last use."""
-    if (run := deputy.get()) is not None and (results := run(graph, inputs)) is not None:
+    if (run := region_hook.get()) is not None and (results := run(graph, inputs)) is not None:
         return results
     values: dict[Value, Any] = dict(zip(graph.inputs, inputs))
     nodes = [node for node in order(graph) if node.op is not Input]

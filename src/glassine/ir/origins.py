@@ -16,7 +16,7 @@ def origins_of(graph: Graph) -> list[Origin]:
 
 
 def adopt(graph: Graph) -> None:
-    """Let what was added to `graph` by hand count as the user's model, as if it had been read from a file."""
+    """Give origins to the nodes and values that were added to `graph` by hand, as if read from a file."""
     index = max((origin.index + 1 for origin in origins_of(graph)), default=0)
     captured = {x for node in graph.walk() for r in node.regions for x in r.inputs[len(r.inputs) - r.captures :]}
     for node in graph.walk():

@@ -1,6 +1,6 @@
-"""What a type rule can say about sizes.
+"""The functions with which a type rule states conditions on sizes.
 
-A rule demands (`agree`, `require_at_most`) or bets (`assume_equal`). What can be decided now is decided now; the rest
+A rule demands (`agree`, `require_at_most`) or assumes (`assume_equal`). What can be decided now is; the rest
 becomes a guard on the node, which the runtime checks before native code relies on it.
 """
 
@@ -27,7 +27,7 @@ class Facts:
     """What inference may take for granted in a graph and its regions."""
 
     optimistic: bool = False
-    """Whether rules may bet on the common case. Only a compiled plan, which checks the bets, may."""
+    """Whether rules may assume the common case. Only a compiled plan, which checks its assumptions, may."""
     equal: dict[Atom, Dim] = field(default_factory=dict)
     """Atoms that guards have shown to equal simpler sizes."""
     answers: dict[Hashable, tuple[list[Any], list[Guard]]] = field(default_factory=dict, repr=False, compare=False)
@@ -84,12 +84,12 @@ def require_at_most(a: Dim, b: Dim, problem: str, *shown: Dim) -> None:
 
 
 def assume_equal(a: Dim, b: Dim) -> bool:
-    """Bet that `a == b`, and say whether the rule may rely on it. If not, it must cover the other case as well."""
+    """Assume `a == b`, and say whether the rule may rely on it. If not, it must cover the other case as well."""
     return a == b or _assume(Guard(a, "==", b, assumed=True))
 
 
 def assume_at_most(a: Dim, b: Dim) -> bool:
-    """Bet that `a <= b`, and say whether the rule may rely on it."""
+    """Assume `a <= b`, and say whether the rule may rely on it."""
     return dims.is_at_most(a, b) or _assume(Guard(a, "<=", b, assumed=True))
 
 

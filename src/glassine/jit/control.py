@@ -72,10 +72,10 @@ def accumulator(initial: Any, dtype: DType | None = None, *, width: int = 0) -> 
 class Lanes:
     """The index of a vector: `width` positions from `start`, `step` apart, of which only the first `count` are real."""
 
-    start: Any
+    start: Index
     width: int
-    count: Any = None
-    step: Any = 1
+    count: Index | None = None
+    step: Index = 1
 
     @property
     def indices(self) -> Number:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glassine.dims import Dim
 from glassine.errors import SchemaError
 from glassine.jit import ir
 from glassine.jit.ir import POINTER, WORD
 from glassine.jit.targets import Target
+
+if TYPE_CHECKING:
+    from glassine.jit.control import Lanes
 
 ENTRY = "entry"
 
@@ -34,7 +37,7 @@ class Emitter:
         self.scratch: Dim = 0
         self.work: tuple[Dim, Dim] | None = None
         """The iterations of the `parallel` loop and the cost of each."""
-        self.tail: Any = None
+        self.tail: Lanes | None = None
         """The partial vector that the innermost `lanes` loop is at, if it is."""
 
     def argument(self, key: Any, kind: ir.Type = WORD) -> ir.Value:

@@ -103,8 +103,7 @@ class Number:
     __lshift__, __rlshift__ = _arithmetic("", "shl")
     __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__: Any = _comparison("==")
-    __ne__: Any = _comparison("!=")
+    __eq__, __ne__ = map(_comparison, ("==", "!="))
 
     def __neg__(self) -> Number:
         return self._unary("fneg") if self.dtype.is_float else 0 - self

@@ -1,4 +1,4 @@
-"""Code that LLVM must leave as it is spelled, and in order. All but `opaque` and `settled` need AVX-512.
+"""Inline assembly that LLVM may neither change nor reorder. All but `opaque` and `settled` need AVX-512.
 
 A loop that needs all 32 registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
 through other registers, and spills. It also turns an integer broadcast, which AMD's cores do in the load unit, into a
@@ -35,7 +35,7 @@ def dot_bf16(total: Number, a: Number, b: Number) -> Number:
 
 
 def dot_shorts(total: Number, a: Number, b: Number) -> Number:
-    """The same for two i16. Left to itself, LLVM splits this into two instructions for Intel's cores."""
+    """Return `total` plus the products of each lane's two i16. LLVM would use two instructions on Intel's cores."""
     return _instruction("vpdpwssd $1, $2, $0", "=v,v,v,0", i32, a, b, total)
 
 

@@ -1,4 +1,4 @@
-"""From a problem to the immutable objects that solve it."""
+"""Create the oneDNN primitives for a problem."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Primitive:
 
 @dataclass(frozen=True)
 class Conversion:
-    """The way from the caller's layout to the one that a primitive prefers."""
+    """The reorder from the caller's layout to the one that a primitive prefers."""
 
     preferred: Handle
     converter: Primitive | None

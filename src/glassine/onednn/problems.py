@@ -37,7 +37,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Operation:
-    """All that is known of a problem before its sizes are."""
+    """A problem without its sizes."""
 
     kind: str
     """"convolution", "deconvolution", "matmul", "softmax" (along axis 1), "eltwise" or "binary"."""

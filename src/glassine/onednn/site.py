@@ -1,4 +1,4 @@
-"""Where native code finds the primitives of one step.
+"""The table in which native code looks up the primitives of one step.
 
 A primitive has fixed sizes and a step does not. So each task spells out the sizes of its operands as a *key*, and
 looks for a *variant* with that key in its step's *site*. Only when there is none does Python run, to add one. A site

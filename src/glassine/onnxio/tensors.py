@@ -227,7 +227,7 @@ def _pack(elements: np.ndarray, bits: int) -> np.ndarray:
 def _regroup(source: np.ndarray, bits: int, new_bits: int, group: int, new_group: int) -> np.ndarray:
     """Cut a stream of `bits`-wide numbers, lowest bit first, into `new_bits`-wide ones."""
     rows = np.pad(source, (0, -source.size % group)).reshape(-1, group)
-    words: Any = np.zeros(len(rows), np.uint8 if bits * group == 8 else np.uint32)
+    words: np.ndarray = np.zeros(len(rows), np.uint8 if bits * group == 8 else np.uint32)
     for place in range(group):
         words |= (rows[:, place] & (1 << bits) - 1).astype(words.dtype) << bits * place
     result = _allocate(len(rows) * new_group)

@@ -78,7 +78,7 @@ def require_choice(name: str, given: Any, choices: Collection[Any]) -> None:
 
 
 def expect_at_most(a: Dim, b: Dim, typical: int = 4096) -> bool:
-    """Bet that `a <= b` if that holds when every symbol is `typical`: a bet that usually fails costs a second plan."""
+    """Assume `a <= b` if that holds when every symbol is `typical`. A failed assumption costs a second plan."""
     return dims.is_at_most(a, b) or (dims.estimate(b - a, typical) >= 0 and assume_at_most(a, b))
 
 
@@ -88,7 +88,7 @@ def replaced(shape: dims.Shape, axis: int, *sizes: Dim) -> dims.Shape:
 
 
 def standalone(function: F) -> F:
-    """Let size logic be called outside a type rule too. There it makes no bets: the node's guards already stand."""
+    """Let size logic be called outside a type rule too. There it assumes nothing: the node's guards already stand."""
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
@@ -104,7 +104,7 @@ def standalone(function: F) -> F:
 def tracked(result: TensorType, formula: Callable[..., Dim | None] | None, *inputs: TensorType) -> TensorType:
     """Give an elementwise `result` the contents that `formula` computes from sizes, one element at a time.
 
-    Unlike a `symbolic` rule this runs inside the type rule, so the formula may bet. The reference folds constants.
+    Unlike a `symbolic` rule this runs inside the type rule, so the formula may assume. The reference folds constants.
     """
     integral = all(t.dtype in (i64, i32, boolean) for t in (result, *inputs))
     if formula is None or not integral or all(t.constant is not None for t in inputs):

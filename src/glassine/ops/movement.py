@@ -135,7 +135,7 @@ def _axis_range(size: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
     lows = [first] if computed_start and expect_at_most(0, first) else [first, 0]
     highs = [last] if computed_end and (expect_at_most(last, size, 16) or expect_at_most(last, size)) else [last, size]
     span = dims.minimum(*(high - low for high in highs for low in lows))
-    # To drop one element clamps only on an empty axis, which is rare enough to bet against as well.
+    # To drop one element clamps only on an empty axis, which is rare enough to assume away as well.
     is_meant = computed_start or computed_end or span == size - 1
     if not (span == size or (is_meant and expect_at_most(0, span))):
         span = dims.maximum(span, 0)

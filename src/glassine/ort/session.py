@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -42,11 +42,18 @@ from glassine.ort.trace import Trace
 from glassine.ort.values import OrtValue, as_input, wrap
 
 
+class _RealSession(Protocol):
+    """The methods of ONNX Runtime's session that are called by name."""
+
+    run: Callable[..., Any]
+    run_with_iobinding: Callable[..., None]
+
+
 @forwarding(but=("run", "run_with_iobinding"))
 class InferenceSession:
     """A model compiled by glassine, behind the interface of ONNX Runtime's class of this name."""
 
-    _real_session: Any = None
+    _real_session: _RealSession | None = None
     """The real package's session, if that runs the model."""
 
     def __init__(
@@ -122,6 +129,7 @@ class InferenceSession:
                 if not (settings.fallback and is_refusal(problem)):
                     raise
                 self._fall_back(problem)
+        assert self._real_session is not None
         return self._real_session.run(output_names, input_feed, as_real(run_options))
 
     def _run_compiled(

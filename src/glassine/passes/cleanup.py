@@ -81,7 +81,7 @@ def inline_constant_branch(node: Node) -> tuple[Value, ...] | None:
     assert node.graph is not None and node.inputs[0] is not None
     condition = node.inputs[0].constant
     if "error" in node.attributes["else_branch"].info and any(guard.assumed for guard in node.guards):
-        condition = np.array(True)  # the type rule bet on it, and the guard outlives the node
+        condition = np.array(True)  # the type rule assumed it, and the guard outlives the node
     if condition is None or condition.size != 1:
         return None
     branch = node.attributes["then_branch" if condition.item() else "else_branch"]

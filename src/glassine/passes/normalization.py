@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
 
 import numpy as np
 
+from glassine import dims
 from glassine.dtypes import bf16, f16, f32
 from glassine.ir import Node, Op, Value
 from glassine.ops import Add, Div, LayerNormalization, Mul, Pow, Reciprocal, ReduceMean, RMSNormalization, Sqrt, Sub
-from glassine.ops.common import Axes, integers
+from glassine.ops.common import integers
 from glassine.passes.algebra import is_all
 from glassine.passes.exactness import sensitive_reader
 from glassine.passes.movement import same_shape
@@ -65,11 +65,11 @@ def _normalize(result: Value, d: Value, variance: Value, epsilon: float) -> Valu
         return "the fused operator computes in f32, with an epsilon that is not negative"
     if not square.has_one_use:
         return f"the result of {square.producer} is needed elsewhere too"
-    if math.prod(row := cast(Axes, d.shape[axis:])) > _MAX_GAIN:
+    if math.prod(row := dims.fixed(d.shape[axis:])) > _MAX_GAIN:
         return "a gain of ones for rows this long would take too much memory"
     if reader := sensitive_reader(result, poles=False):
         return f"one operator would round differently on the way to {reader}"
-    gain: Any = np.ones(row, d.dtype.numpy)
+    gain = np.ones(row, d.dtype.numpy)
     x, mean = d.producer.inputs if d.producer.op is Sub else (None, None)
     is_private = not d.exports and set(d.consumers) <= {square.producer, result.producer}
     if x and mean and _operand(mean, ReduceMean) is x and _first_of_last_axes(mean.producer) == axis and is_private:
@@ -110,9 +110,9 @@ def _first_of_last_axes(mean: Node) -> int | None:
 
 def _along_row(constant: np.ndarray, y: Value, axis: int) -> np.ndarray | None:
     """Return `constant` in the shape of the normalised axes, if it is the same for every row."""
-    row: Any = y.shape[axis:]
+    row = y.shape[axis:]
     if constant.shape == row:
         return constant
     if not all(isinstance(size, int) for size in row) or any(size != 1 for size in constant.shape[: -len(row)]):
         return None
-    return np.broadcast_to(constant.reshape(constant.shape[-len(row) :]), row).copy()
+    return np.broadcast_to(constant.reshape(constant.shape[-len(row) :]), dims.fixed(row)).copy()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -67,8 +67,8 @@ def quantizer(keep: Collection[str] = (), ranges: Ranges | None = None) -> RuleS
 
 def _filters(layer: Node) -> np.ndarray:
     """Return the weights with the output channels first."""
-    weights: Any = layer.inputs[1]
-    return weights.constant if layer.op is ops.Conv or layer.attributes.get("transB") else weights.constant.T
+    weights = layer.input(1).array
+    return weights if layer.op is ops.Conv or layer.attributes.get("transB") else weights.T
 
 
 def _quantized_weights(layer: Node) -> tuple[np.ndarray, np.ndarray]:
@@ -80,20 +80,16 @@ def _quantized_weights(layer: Node) -> tuple[np.ndarray, np.ndarray]:
     return np.ascontiguousarray(steps if layer.op is ops.Conv else steps.T), scale.ravel()
 
 
-def _operands(layer: Node) -> Any:
-    return (*layer.inputs, None)[:3]
-
-
 def _finish_product(layer: Node, y: Value) -> Value:
     """Apply what a Gemm does after multiplying."""
-    bias, attributes = _operands(layer)[2], layer.attributes
+    bias, attributes = layer.optional_input(2), layer.attributes
     y = times(y, attributes.get("alpha", 1))
     return plus(y, times(bias, attributes["beta"]) if bias and attributes["beta"] else None)
 
 
 def _dynamic_product(layer: Node) -> Value:
     """Each row has a scale of its own, so an outlier costs only its row, and no row depends on the rest of a batch."""
-    x, (w, scale), middle = _operands(layer)[0], _quantized_weights(layer), np.uint8(128)
+    x, (w, scale), middle = layer.input(0), _quantized_weights(layer), np.uint8(128)
     step = ops.ReduceMax(ops.Abs(x), [-1], keepdims=1) * (1 / 127) + _TINY
     sums = ops.MatMulInteger(ops.QuantizeLinear(x * ops.Reciprocal(step), np.float32(1), middle), w, middle)
     return _finish_product(layer, cast(sums, f32) * scale * step)
@@ -101,7 +97,7 @@ def _dynamic_product(layer: Node) -> Value:
 
 def _dynamic_convolution(layer: Node) -> Value:
     """Each image has a scale of its own, so that none depends on the rest of a batch."""
-    (x, _, bias), (w, scale) = _operands(layer), _quantized_weights(layer)
+    x, bias, (w, scale) = layer.input(0), layer.optional_input(2), _quantized_weights(layer)
     axes = list(range(1, x.rank))
     greatest = ops.ReduceMax(x, axes, keepdims=1)
     if _is_rectified(x):
@@ -123,7 +119,7 @@ def _is_rectified(x: Value) -> bool:
 
 
 def _static(layer: Node, low: float, high: float) -> Value:
-    (x, _, bias), (w, scale) = _operands(layer), _quantized_weights(layer)
+    x, bias, (w, scale) = layer.input(0), layer.optional_input(2), _quantized_weights(layer)
     low, high = min(low, 0.0), max(high, 0.0)  # padding needs an exact zero
     step = np.float32(np.maximum((high - low) / 255, _TINY) if high > low else 1)
     zero = np.uint8(round(-low / float(step)))
@@ -137,9 +133,9 @@ def _static(layer: Node, low: float, high: float) -> Value:
 @rule(ops.Add, reach=0)
 def quantize_shortcut(node: Node) -> Value | None:
     """Around quantised convolutions, a shortcut reads the bytes that they read, so that no f32 copy is stored."""
-    operands: Any = node.inputs
+    operands = node.input(0), node.input(1)
     for shortcut, branch in (operands, operands[::-1]):
-        if branch.producer.op is ops.Conv and branch.producer.inputs[1].producer.op is ops.DequantizeLinear:
+        if branch.producer.op is ops.Conv and branch.producer.input(1).producer.op is ops.DequantizeLinear:
             others = [user for user in shortcut.consumers if user is not node]
             if len(others) == 1 and others[0].op is ops.QuantizeLinear and not shortcut.exports:
                 return (

@@ -113,7 +113,7 @@ def _commit(root: Node, replacements: Sequence[Value | None], visit: Visit) -> N
     # A node copied out of a region has origins already, and does none of the work of the node that held it.
     successors = [node for node in new_nodes if not node.origins] if new_nodes else twins
     absorbed = [origin for node in dead for origin in node.origins] if successors and visit.explain else []
-    removed = _bequeath([root, *dead] if survives else dead, successors)
+    removed = _pass_on_origins([root, *dead] if survives else dead, successors)
     if within := [origin for node in dead for origin in origins_within(node)]:
         kept = {origin for node in built if node.graph is not None for origin in (*node.origins, *origins_within(node))}
         kept.update(origin for twin in twins for origin in origins_within(twin))
@@ -159,7 +159,7 @@ def _check_type(old: Value, new: Value) -> None:
 
 
 def _can_wait(node: Node, built: Any) -> bool:
-    """An older node might come before what it would wait for, and a constant never runs."""
+    """Say whether a node can take control edges. An older one might form a cycle, and a constant never runs."""
     return node in built and node.op is not Constant
 
 
@@ -223,7 +223,7 @@ def _keep_simpler_sizes(old: Value, new: Value, lost: set[dims.Symbol]) -> None:
     new.type = TensorType(new.dtype, shape, new.tensor.contents)
 
 
-def _bequeath(dead: Sequence[Node], heirs: Sequence[Node]) -> tuple[Origin, ...]:
+def _pass_on_origins(dead: Sequence[Node], heirs: Sequence[Node]) -> tuple[Origin, ...]:
     """Give the origins of `dead` to `heirs`; if there are none, return the origins instead."""
     estates = [node.origins for node in dead]
     if not heirs:

@@ -100,7 +100,7 @@ def name_of(single: Pass) -> str:
 
 @dataclass
 class _Run:
-    """What the drives of a graph and of its regions share."""
+    """The state shared by the drives of a graph and of its regions."""
 
     passes: list[Pass]
     sweep: bool
@@ -125,7 +125,7 @@ class _Run:
 
 
 class Visit:
-    """What a pass can ask of the driver. There is one for each graph or region being driven."""
+    """The driver's interface for passes. There is one for each graph or region being driven."""
 
     def __init__(self, run: _Run, graph: Graph, depth: int) -> None:
         self.graph, self.report, self.explain = graph, run.report, run.explain
@@ -193,7 +193,7 @@ class Visit:
                     self._pending[node] = None
 
     def retype(self, nodes: Iterable[Node]) -> None:
-        """Have the types of `nodes` inferred again before any pass sees them, and what follows as far as it changes."""
+        """Infer the types of `nodes` again before any pass sees them. Changes spread to their consumers."""
         for node in nodes if self._run.reinfer else ():
             if node not in self._stale:
                 self._stale.add(node)

@@ -111,7 +111,7 @@ def origins_within(node: Node) -> list[Origin]:
 
 
 def erase(node: Node) -> None:
-    """Take an unused node out of its graph. What a Transpose held can still be had from its input."""
+    """Remove an unused node from its graph. The origins of a Transpose's result move to its input."""
     assert node.graph is not None
     if node.op.name == "Transpose" and not node.op.domain and node.inputs and (source := node.inputs[0]):
         perm: Sequence[int] | None = node.attributes.get("perm")

@@ -59,7 +59,7 @@ class Arenas:
         return self._keep(block)
 
     def lend(self, arena: int, address: int) -> np.ndarray:
-        """Give away the block at `address`. `reclaim` may have it back once every view of the result is gone."""
+        """Hand the block at `address` to the caller. `reclaim` can reuse it once every view of the result is gone."""
         block = self.blocks[address]
         self.free(address)
         loan = np.asarray(block.data)  # its views hold on to it, where they would skip over a plain view

@@ -20,7 +20,7 @@ from glassine.runtime.assembly import Assembly, Tables
 from glassine.runtime.instructions import Described, Fixed, Opcode, interpret
 from glassine.runtime.liveness import storage_of
 from glassine.runtime.plan import IfStep, LoopStep, NativeStep, Plan, Slot, Step
-from glassine.runtime.program import Compute, Edge, Failed, Member, Poll, Program, Stretch
+from glassine.runtime.program import Compute, Edge, LaunchFailure, Member, Poll, Program, Stretch
 from glassine.runtime.regions import assemble_if, assemble_loop
 from glassine.runtime.writer import Writer
 
@@ -222,7 +222,7 @@ class _Steps:
                     writer.emit(Opcode.ADD, *operands)
                     if self.stretch is not None:
                         self.stretch.patches.append(operands)
-        writer.emit(Opcode.LAUNCH, first, request=Failed(first, False))
+        writer.emit(Opcode.LAUNCH, first, request=LaunchFailure(first, False))
         self.tables.launches[first] = step, launch
         return first
 
@@ -281,7 +281,7 @@ class _Steps:
         writer.emit(Opcode.CALL, writer.code(writer.allocate(), scheduler.prepare()), table)
         writer.place(again := writer.allocate())
         writer.emit(Opcode.POLL, request=Poll())
-        failed = Failed(table + scheduler.Head.FAILED, True)
+        failed = LaunchFailure(table + scheduler.Head.FAILED, True)
         writer.emit(Opcode.CALL, writer.code(writer.allocate(), scheduler.advance()), table, request=failed)
         writer.emit(Opcode.JUMP_IF_AT_MOST, again, table + scheduler.Head.DONE, writer.constant(len(predecessors) - 1))
         last = self.assembly.plan.steps[stretch.first + len(stretch.members) - 1]

@@ -1,4 +1,4 @@
-"""What the assembling of every kind of step shares: where slots are, and how sizes become known and are checked."""
+"""The state that all steps share while they are assembled: the places of slots, and the sizes known so far."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from glassine.runtime.instructions import Opcode
 from glassine.runtime.liveness import Liveness, storage_of
 from glassine.runtime.memory import Buffer, MemoryPlan
 from glassine.runtime.plan import Plan, Slot, Step
-from glassine.runtime.program import Arrival, Broken, Misfit
+from glassine.runtime.program import FilledSlot, GuardFailure, SizeMismatch
 from glassine.runtime.writer import Segment, Writer
 
 
 @dataclass
 class Tables:
-    """What is gathered over a plan and those nested in it. See `Program`."""
+    """The tables collected for a plan and those nested in it. See `Program`."""
 
     slots: dict[str, Slot]
     steps: dict[Step, int]
@@ -62,7 +62,7 @@ class Assembly:
         self.segments: list[Segment] = []
         self.has_news = True
         """Whether sizes have become known that the present segment does not have."""
-        self._guards = sorted(plan.guards, key=lambda guard: not guard.assumed)  # the others may rest on the bets
+        self._guards = sorted(plan.guards, key=lambda guard: not guard.assumed)  # the others may rest on these
         self._checks: list[tuple[int, Dim, str, str]] = []
 
     def tensor(self, name: str) -> Tensor:
@@ -110,16 +110,16 @@ class Assembly:
         """Return the slot whose bytes `name` stands for."""
         return storage_of(name, self.tables.slots)
 
-    def arrival(self, name: str) -> Arrival:
+    def arrival(self, name: str) -> FilledSlot:
         """Set registers aside for the sizes of a slot that Python fills."""
         found = self.tables.slots.get(name, Slot()).type
         if not isinstance(found, TensorType) or found.known_shape is None:
-            return Arrival(name, None)
+            return FilledSlot(name, None)
         first = self.writer.allocate(*[0] * found.rank)
-        return Arrival(name, range(first, first + found.rank))
+        return FilledSlot(name, range(first, first + found.rank))
 
     def receive(self, where: str, name: str, sizes: Sequence[int] | None) -> None:
-        """Take the sizes that a slot turns out to have: bind the new symbols, and have `settle` check the rest."""
+        """Record a slot's run-time sizes. New symbols are bound, and `settle` checks the rest."""
         if sizes is None:
             return
         declared = self.tables.slots[name].type
@@ -135,7 +135,7 @@ class Assembly:
 
     def bind(self, where: str, symbol: Symbol, value: int) -> None:
         """Append the binding of a symbol, which ends the segment."""
-        self.writer.bind(symbol, value, Misfit(where, "{} cannot be a size", (value,)))
+        self.writer.bind(symbol, value, SizeMismatch(where, "{} cannot be a size", (value,)))
         self.has_news = True
 
     def settle(self) -> None:
@@ -153,7 +153,9 @@ class Assembly:
         for found, dim, where, problem in self._checks:
             if writer.knows(*dims.symbols_of(dim)):
                 expected = writer.size(dim)
-                writer.emit(Opcode.EXPECT_EQUAL, found, expected, request=Misfit(where, problem, (found, expected)))
+                writer.emit(
+                    Opcode.EXPECT_EQUAL, found, expected, request=SizeMismatch(where, problem, (found, expected))
+                )
         self._checks.clear()
 
     def _check(self, guard: Guard) -> None:
@@ -163,7 +165,7 @@ class Assembly:
         sides = writer.size(guard.left), writer.size(guard.right)
         with writer.into(self.segments[-1].sizes):
             opcode = Opcode.EXPECT_EQUAL if guard.relation == "==" else Opcode.EXPECT_AT_MOST
-            writer.emit(opcode, *sides, request=Broken(guard, tuple(filter(writer.knows, shown))))
+            writer.emit(opcode, *sides, request=GuardFailure(guard, tuple(filter(writer.knows, shown))))
 
 
 def literal(name: str) -> str:

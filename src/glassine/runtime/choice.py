@@ -1,13 +1,13 @@
-"""Which executor is expected to be faster for a plan."""
+"""Choose the executor that is expected to be faster for a plan."""
 
 from __future__ import annotations
 
 from glassine.runtime.liveness import Liveness
 from glassine.runtime.plan import NativeStep, Plan
 
-# From `python -m benchmarks executors`: steps that are two abreast on average gain a tenth under the DAG executor if
-# they are small and lose nothing if they are large. At one and a half abreast, as in ocr-det, it loses a sixth.
-_LEAST_ABREAST = 1.8
+# From `python -m benchmarks executors`: at an average parallelism (steps over the longest path) of 2, the DAG executor
+# gains a tenth on small steps and loses nothing on large ones. At 1.5, as in ocr-det, it loses a sixth.
+_LEAST_PARALLELISM = 1.8
 _LEAST_STEPS = 16
 
 
@@ -18,4 +18,4 @@ def best_executor(plan: Plan, threads: int) -> str:
     depths: list[int] = []
     for waits in Liveness(plan, plan.slots).hazards():
         depths.append(1 + max((depths[earlier] for earlier in waits), default=0))
-    return "dag" if len(depths) >= _LEAST_ABREAST * max(depths) else "serial"
+    return "dag" if len(depths) >= _LEAST_PARALLELISM * max(depths) else "serial"

@@ -1,4 +1,4 @@
-"""Run the steps of a stretch side by side on Python threads: the way for Python steps and for observed ones."""
+"""Run independent steps in parallel on Python threads. Python steps and observed steps are run this way."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ RunStep = Callable[[Member, int, bool], None]
 """Runs a member in a lane, numbered from 0 for the caller's. The flag says that nothing can run beside it."""
 
 
-class Crew:
-    """The caller and up to `threads - 1` helpers, started when there is work for them, that run one stretch."""
+class ThreadTeam:
+    """The threads that run one stretch: the caller, and up to `threads - 1` helpers started on demand."""
 
     def __init__(
         self, members: Sequence[Member], threads: int, run_step: RunStep, drop: Callable[[tuple[str, ...]], None]
@@ -41,7 +41,7 @@ class Crew:
                 for helper in self._helpers:
                     helper.join()
                 break
-            except BaseException as error:  # a signal, while waiting: the helpers must still be seen out
+            except BaseException as error:  # a signal, while waiting: the helpers must still be joined
                 self._fail(error)
                 cancel()
         if self._errors:
@@ -58,7 +58,7 @@ class Crew:
                 self._running += 1
                 alone = self._running == 1 and not self._ready
                 if self._ready and self._running == len(self._helpers) + 1 < self._threads:
-                    self._hire()
+                    self._start_helper()
             try:
                 self._run_step(self._members[index], lane, alone)
             except BaseException as error:
@@ -66,7 +66,7 @@ class Crew:
                 return
             self._finish(index)
 
-    def _hire(self) -> None:
+    def _start_helper(self) -> None:
         arguments = self._serve, len(self._helpers) + 1
         helper = threading.Thread(target=contextvars.copy_context().run, args=arguments, name="glassine-dag")
         try:

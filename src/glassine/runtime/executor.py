@@ -1,4 +1,4 @@
-"""Executors: they run a plan's program, and do in Python whatever it stops for."""
+"""Run a plan's program, and serve in Python the requests that it stops with."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from glassine.ir.interpret import checkpoint
 from glassine.jit.pool import MAX_THREADS, pool
 from glassine.runtime.arenas import address_of
 from glassine.runtime.assemble import assemble
-from glassine.runtime.dag import Crew
+from glassine.runtime.dag import ThreadTeam
 from glassine.runtime.failures import failure
 from glassine.runtime.host import clock
 from glassine.runtime.instructions import FINISHED, LOG_ENTRIES, NEVER, Fixed, Frame
@@ -287,8 +287,8 @@ class Executor(Observable):
                         self._results = -1, []
                         self._machine.grow(request)
                     case Stretch():
-                        crew = Crew(request.members, self.threads, self._run_member, self._machine.drop)
-                        self._run_stretch(crew)
+                        team = ThreadTeam(request.members, self.threads, self._run_member, self._machine.drop)
+                        self._run_stretch(team)
                     case Poll():
                         self._checkpoint()
                         position -= 1  # it polls again, which begins the next period
@@ -364,12 +364,12 @@ class Executor(Observable):
         finally:
             self._machine.registers[operator._flag + 1] = operator._is_running = operator._has_results = False
 
-    def _run_stretch(self, crew: Crew) -> None:
+    def _run_stretch(self, team: ThreadTeam) -> None:
         while len(self._lanes) < self.threads:
             self._lanes.append(Lane(self._machine, len(self._lanes), 1))
             self._lanes[-1].keep_log(self._spans is not None)
         try:
-            crew.run(self.cancel)
+            team.run(self.cancel)
         finally:
             self._lanes[0].frame[Frame.THREADS] = self.threads
 

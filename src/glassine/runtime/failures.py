@@ -11,28 +11,28 @@ from glassine.errors import GlassineError, RunError, ShapeError
 from glassine.jit.system import FAILURE_WORDS
 from glassine.runtime.instructions import Described
 from glassine.runtime.machine import Machine
-from glassine.runtime.program import Broken, Failed, Misfit
+from glassine.runtime.program import GuardFailure, LaunchFailure, SizeMismatch
 
 
-class LostBet(ShapeError):
-    """The sizes of a run are not those that the plan bet on. A plan that makes no bets may still run them."""
+class AssumptionFailed(ShapeError):
+    """The sizes of a run break an assumption of the plan. The general plan may still run them."""
 
 
-def failure(machine: Machine, request: Broken | Failed | Misfit | None) -> GlassineError:
+def failure(machine: Machine, request: GuardFailure | LaunchFailure | SizeMismatch | None) -> GlassineError:
     """Return the error for an instruction that stopped for good."""
     r, program = machine.registers, machine.program
-    if isinstance(request, Broken):
+    if isinstance(request, GuardFailure):
         guard = request.guard
         if guard.assumed:
-            return LostBet(f"the plan was compiled for sizes with {guard.left} {guard.relation} {guard.right}")
+            return AssumptionFailed(f"the plan was compiled for sizes with {guard.left} {guard.relation} {guard.right}")
         known = {symbol: r[program.symbols[symbol]] for symbol in request.known}
         return ShapeError(guard.explain(known) + _hint(machine, guard.symbols))
-    if isinstance(request, Failed):
+    if isinstance(request, LaunchFailure):
         first = r[request.register] if request.indirect else request.register
         step, launch = program.launches[first]
         message, *shown = r[first + Described.FAILURE : first + Described.FAILURE + FAILURE_WORDS].tolist()
         return RunError(f"{step}: {launch.failures[message - 1].format(*shown)}")
-    if isinstance(request, Misfit):
+    if isinstance(request, SizeMismatch):
         return ShapeError(f"{request.where}: {request.problem.format(*(r[shown] for shown in request.shown))}")
     return ShapeError(
         "the sizes of this run are too large to count in 64 bits" + _hint(machine, tuple(program.symbols))

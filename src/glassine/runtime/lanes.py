@@ -1,4 +1,4 @@
-"""A thread's seat in the interpreter."""
+"""The interpreter's state for one thread."""
 
 from __future__ import annotations
 

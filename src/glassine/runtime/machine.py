@@ -18,7 +18,7 @@ from glassine.jit.pool import pool
 from glassine.runtime.arenas import LENT, Arenas, address_of
 from glassine.runtime.host import services
 from glassine.runtime.instructions import NEVER, Fixed
-from glassine.runtime.program import Arrival, Grow, Program
+from glassine.runtime.program import FilledSlot, Grow, Program
 
 _EPOCH = int(Fixed.EPOCH)
 
@@ -96,7 +96,7 @@ class Machine:
             r[arena], r[arena + 1] = 0, -1
         self.arenas = Arenas(self.arenas.limit)
 
-    def store(self, arrival: Arrival, value: Any, where: object) -> None:
+    def store(self, arrival: FilledSlot, value: Any, where: object) -> None:
         """Fill a slot from Python, and tell native code its sizes and where it is."""
         name, sizes = arrival
         if sizes is not None:

@@ -25,7 +25,7 @@ SMALL = 4096
 
 @dataclass(eq=False)
 class Buffer:
-    """A stretch of an arena that values occupy one after another."""
+    """A range of an arena that values occupy one after another."""
 
     arena: int
     address: int

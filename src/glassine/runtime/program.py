@@ -19,7 +19,7 @@ from glassine.jit.launch import Launch, Resident
 from glassine.runtime.plan import Plan, Slot, Step
 
 
-class Arrival(NamedTuple):
+class FilledSlot(NamedTuple):
     """A slot that Python fills, and where the sizes of its array go, if its rank is known."""
 
     name: str
@@ -30,14 +30,14 @@ class Compute(NamedTuple):
     """Run a Python step. `before` and `after` are the slots to empty then."""
 
     step: Step
-    results: tuple[Arrival | None, ...]
+    results: tuple[FilledSlot | None, ...]
     predicted_bytes: int
     before: tuple[str, ...]
     after: tuple[str, ...]
 
 
 class Member(NamedTuple):
-    """A step of a stretch: where its instructions begin, which members it waits for, and which slots die with it."""
+    """One step of a `Stretch`: its first instruction, the members it waits for, and the slots that die with it."""
 
     entry: int
     waits: tuple[int, ...]
@@ -45,7 +45,7 @@ class Member(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Run these steps side by side, as far as their hazards allow."""
+    """Run these consecutive steps in parallel, as far as their hazards allow."""
 
     members: tuple[Member, ...]
 
@@ -66,32 +66,32 @@ class Edge(NamedTuple):
 
 
 class Poll(NamedTuple):
-    """See to the deadline, cancellation and signals."""
+    """Check the deadline, cancellation and signals."""
 
 
-class Failed(NamedTuple):
+class LaunchFailure(NamedTuple):
     """A launch failed: the one described at `register` or, if `indirect`, at the register that it holds."""
 
     register: int
     indirect: bool
 
 
-class Broken(NamedTuple):
+class GuardFailure(NamedTuple):
     """A guard does not hold. `known` are the symbols that have values."""
 
     guard: Guard
     known: tuple[Symbol, ...]
 
 
-class Misfit(NamedTuple):
-    """A size is not as it must be. `problem` has a {} for each of `shown`."""
+class SizeMismatch(NamedTuple):
+    """A run-time size differs from the expected one. `problem` has a {} for each of `shown`."""
 
     where: str
     problem: str
     shown: tuple[int, ...]
 
 
-Request: TypeAlias = Compute | Stretch | Grow | Edge | Poll | Failed | Broken | Misfit
+Request: TypeAlias = Compute | Stretch | Grow | Edge | Poll | LaunchFailure | GuardFailure | SizeMismatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +116,7 @@ class Program:
     flags: int
     """The first of two registers for each of `steps`, which make its start and its end stop."""
     slots: Mapping[str, Slot]
-    inputs: tuple[Arrival, ...]
+    inputs: tuple[FilledSlot, ...]
     """The plan's inputs, then any other slot that it reads without having written it."""
     symbols: Mapping[Symbol, int]
     addresses: Mapping[str, int]

@@ -14,7 +14,7 @@ from glassine.errors import GraphError
 from glassine.runtime.assembly import Assembly, literal
 from glassine.runtime.instructions import NEVER, Opcode
 from glassine.runtime.plan import IfStep, LoopStep, Plan, Step
-from glassine.runtime.program import Misfit, Poll
+from glassine.runtime.program import Poll, SizeMismatch
 
 AssembleSteps = Callable[[Assembly], None]
 
@@ -91,7 +91,7 @@ def _load(assembly: Assembly, opcode: Opcode, name: str | None, default: int) ->
     tensor = assembly.tensor(name)
     count = assembly.writer.size(tensor.size)
     if tensor.size != 1:
-        misfit = Misfit("a branch or loop", f"{literal(name)} must have one element, not {{}}", (count,))
+        misfit = SizeMismatch("a branch or loop", f"{literal(name)} must have one element, not {{}}", (count,))
         assembly.writer.emit(Opcode.EXPECT_EQUAL, count, assembly.writer.constant(1), request=misfit)
     return assembly.writer.result(opcode, assembly.address(tensor))
 
@@ -148,7 +148,7 @@ def _append(inner: Assembly, step: Step, stack: _Held, name: str) -> None:
     for axis, (kept, size) in enumerate(zip(sizes, value.sizes)):
         writer.emit(Opcode.IF_ZERO, kept, iteration, size, kept)
         problem = f"{literal(name)} cannot be stacked: its size on axis {axis} changes from {{}} to {{}}"
-        writer.emit(Opcode.EXPECT_EQUAL, kept, size, request=Misfit(str(step), problem, (kept, size)))
+        writer.emit(Opcode.EXPECT_EQUAL, kept, size, request=SizeMismatch(str(step), problem, (kept, size)))
     size = writer.size(inner.bytes_of(name))
     offset = writer.result(Opcode.MULTIPLY, iteration, size)
     writer.reserve(stack.address, writer.result(Opcode.ADD, offset, size), keep=True)

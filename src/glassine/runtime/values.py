@@ -1,4 +1,4 @@
-"""Who may write to a value that passes between Python and a plan: a tensor, or sequences and maps of them."""
+"""Control write access to the tensors, sequences and maps that pass between Python and a plan."""
 
 from __future__ import annotations
 

@@ -164,12 +164,12 @@ def SequenceMap(sequence: SequenceType, *others: Type, body: Graph, outputs: int
     walked = [given.element if isinstance(given, SequenceType) else given for given in others[:own]]
     results = infer_region(body, [_element(sequence), *walked, *others[own:]])
     varying = {found for node in body.walk() for found in node.symbols}
-    has_bets = any(guard.assumed for node in body.walk() for guard in node.guards)
+    has_assumptions = any(guard.assumed for node in body.walk() for guard in node.guards)
 
     def collected(result: Type | None) -> SequenceType:
         if not isinstance(result, TensorType):
             raise ShapeError(f"its body must give tensors, not {result or 'values of unknown type'}")
-        shared = not has_bets and varying.isdisjoint(dims.symbols_of(*(result.known_shape or ())))
+        shared = not has_assumptions and varying.isdisjoint(dims.symbols_of(*(result.known_shape or ())))
         return SequenceType(result.with_shape(result.known_shape if shared else None))
 
     return tuple(map(collected, results))
