@@ -63,6 +63,12 @@ def test_a_multiply_add_may_skip_a_rounding_unless_it_is_strict_or_reaches_a_roo
     assert not accepts(body.format("Sqrt"), [1.1], lambda y: [1e-4])
 
 
+def test_a_large_allowance_does_not_hide_a_small_one():
+    body = """n = InstanceNormalization<epsilon = 0.01>(x, one, shift) s = Mul(n, n)
+        m = ReduceMean<axes = [2]>(n) p = ReduceMean<axes = [2]>(s) q = Mul(m, m) v = Sub(p, q) y = Sqrt(v)"""
+    assert accepts(body, np.full((1, 1, 5), 1.7e9), lambda y: y * np.nan, one=[1], shift=[0.5])
+
+
 def test_a_huge_feature_excuses_only_the_results_that_weigh_it():
     x, w = [[1e9, *weights(7)]], weights(8, 2)
     w[0, 0] = 0

@@ -108,8 +108,9 @@ class Liberties:
         return self._run(self.graph, [feed[x.name] for x in self.graph.inputs], evaluate)
 
     def sample(self, values):
-        """Return the outputs of one run in which every node takes its liberties. `values` are those of an exact run."""
+        """Return the outputs of one run in which the nodes take their liberties. `values` are those of an exact run."""
         self.exact_values, self.snaps = values, self.random.random() < 0.3
+        self.share = self.random.choice((1, 1, 0.5))  # of the nodes that err: one's large error can hide another's
 
         def run(graph, inputs):
             found = self._run(graph, inputs, self._evaluate)
@@ -132,7 +133,7 @@ class Liberties:
 
     def _evaluate(self, node, inputs):
         name = node.op.name
-        if not inputs or not _is_float(inputs[0]):
+        if not inputs or not _is_float(inputs[0]) or self.random.random() >= self.share:
             return evaluate(node, inputs)
         if name in COMPOUND:
             return self._compound(node, inputs)
