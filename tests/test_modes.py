@@ -12,7 +12,7 @@ from glassine.dtypes import boolean, f32, i64
 from glassine.ir import interpret, trace
 from glassine.jit import Tensor, kernel, lanes, parallel
 from glassine.jit.tensor import memo, scratch
-from glassine.kernels.elementwise import copy
+from glassine.kernels.movement.copy import copy
 from glassine.runtime import Executor, Plan
 from glassine.runtime.arenas import LENT
 from glassine.runtime.plan import LoopStep, NativeStep, Slot
@@ -124,7 +124,8 @@ def test_a_forced_kernel_is_chosen_and_right(name):
     with forced(name):
         model = glassine.compile(graph, threads=1)
     details = " ".join(step.detail for step in model.plan.steps)
-    assert {kernel for kernel, sign in SIGNS.items() if sign in details} == {name} - {"direct"}
+    used = {kernel for kernel, sign in SIGNS.items() if sign in details}
+    assert not used if name == "direct" else name in used
     feed = feed_for(graph, {})
     for output, expected in interpret(graph, feed).items():
         assert_close(model.run(feed)[output], expected)

@@ -11,7 +11,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 MAX_SIZE = 1 << 48
 
@@ -238,11 +238,19 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     return Apply("floordiv", (a, b), 0 if low >= 0 and least >= 0 else -reach, reach).dim
 
 
+@overload
+def ceildiv(a: int, b: int) -> int: ...
+@overload
+def ceildiv(a: Dim, b: Dim) -> Dim: ...
 def ceildiv(a: Dim, b: Dim) -> Dim:
     """Return `a / b` rounded up, for a positive `b`."""
     return floordiv(a + b - 1, b)
 
 
+@overload
+def round_up(a: int, multiple: int) -> int: ...
+@overload
+def round_up(a: Dim, multiple: int) -> Dim: ...
 def round_up(a: Dim, multiple: int) -> Dim:
     """Return the least multiple of `multiple` that is at least `a`."""
     return ceildiv(a, multiple) * multiple

@@ -30,8 +30,8 @@ BY_CHANCE = {*KNOWN_FAILURES["bernoulli"], *KNOWN_FAILURES["geglu"]}
 
 
 def known_failures(family, backend):
-    """Return the cases of a family that fail on a backend. Compiled models compute float16 in float32."""
+    """Return the cases of a family that fail on a backend. Compiled models round float16 only where it matters."""
     listed = KNOWN_FAILURES.get(family, {})
     if backend == "reference":
         return {name for name, reason in listed.items() if reason != GELU_TAIL}
-    return {name for name in listed if "fp16" not in name and "float16" not in name}
+    return {name for name, reason in listed.items() if reason != HALF_ROUNDING}

@@ -19,7 +19,7 @@ from native import weights
 from glassine import onnxio
 from glassine.ir import interpret
 from glassine.jit.launch import _trace
-from glassine.kernels.functions import FUNCTIONS
+from glassine.kernels.elementwise.functions import FUNCTIONS
 
 
 def model_of(inputs, body, **constants):

@@ -1,4 +1,3 @@
-import os
 import threading
 
 import numpy as np
@@ -142,7 +141,8 @@ def test_a_large_file_that_has_changed_is_an_error(parse, tmp_path):
     path.write_bytes(proto.SerializeToString())
     model, feed = glassine.compile(path), {"x": np.ones((1, 2100), np.float32)}
     assert model.run(feed, capture="p")["p"][0, 0] == 2100
-    os.utime(path, (0, 0))
+    proto.graph.initializer[0].raw_data = np.zeros((2100, 2100), np.float32).tobytes()
+    path.write_bytes(proto.SerializeToString())
     with pytest.raises(ModelError, match="has changed"):
         model.run(feed, capture="p")
 

@@ -6,7 +6,7 @@ from support import random_array
 import glassine
 from glassine import insight, ops
 from glassine.errors import OptionError
-from glassine.kernels import functions
+from glassine.kernels.elementwise import functions
 from glassine.rewrite import rule
 
 X = np.array([[1, 0, 2], [0, 3, 4]], np.float32)

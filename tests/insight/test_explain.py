@@ -6,7 +6,7 @@ from glassine.errors import OptionError
 from glassine.rewrite import rule
 
 MODEL = """g (float[1, 2, 4, 4] x, bool c, string[2] words) => (float[1, 2, 4, 4] y, string[n] distinct) <
-    float[2, 2, 1, 1] w = {1, 2, 3, 4}, float[2, 1, 1] gain = {2, 3}
+    float[2, 2, 1, 1] w = {1.1, 2.2, 3.3, 4.4}, float[2, 1, 1] gain = {2, 3}
 > {
     y = If(c) <
         then_branch = t () => (float[1, 2, 4, 4] a) { conv = Conv(x, w)  a = Mul(conv, gain) },

@@ -36,6 +36,11 @@ def test_random_transposed_convolutions_match_the_reference(seed):
     check(lambda x: Sigmoid(ConvTranspose(x, w, bias, **attributes)), IMAGES[:3], x=f32[("n", groups * inputs, *space)])
 
 
+def test_merged_phases_take_an_epilogue_that_varies_by_channel():
+    w = weights(8, 5, 2, 2)
+    check(lambda x, z: ConvTranspose(x, w, weights(5), strides=(2, 2)) * z, x=f32[2, 8, 3, 4], z=f32[5, 1, 1])
+
+
 @pytest.mark.parametrize(
     ("kernel", "dilation", "outputs"), [((3, 3), 1, 64), ((3, 3), 2, 70), ((5, 3), 1, 64), ((3,), 1, 64), ((5,), 3, 50)]
 )
@@ -43,7 +48,8 @@ def test_wide_stride_one_convolutions_use_winograd(each_target, kernel, dilation
     w, space = weights(outputs, 60, *kernel), ("h", "w")[-len(kernel) :]
     attributes = {"dilations": [dilation] * len(kernel), "auto_pad": "SAME_UPPER"}
     runs = [*IMAGES, {"n": 1, "h": 1, "w": 1}]
-    steps = check(lambda x: Relu(Conv(x, w, weights(outputs), **attributes)), runs, x=f32[("n", 60, *space)])
+    mix = weights(60, 60, *[1] * len(kernel))  # a convolution of raw data would not qualify
+    steps = check(lambda x: Relu(Conv(Conv(x, mix), w, weights(outputs), **attributes)), runs, x=f32[("n", 60, *space)])
     assert "Winograd" in steps[-1].detail
 
 

@@ -13,9 +13,13 @@ from glassine.jit import Lanes, Tensor, kernel, target, targets
 from glassine.jit.bytes import dot, portable_dot
 from glassine.jit.direct import run
 from glassine.jit.launch import compiling_for
-from glassine.kernels import tiles, toom_cook
-from glassine.kernels.formula import Destination
-from glassine.kernels.gemm import Matrix, gemm
+from glassine.kernels.convolution import toom_cook
+from glassine.kernels.elementwise.formula import Destination
+from glassine.kernels.matmul import panels
+from glassine.kernels.matmul.format import Packed
+from glassine.kernels.matmul.formats import Int8
+from glassine.kernels.matmul.gemm import gemm
+from glassine.kernels.matmul.rows import Matrix
 from glassine.ops.nn import microsoft_quantized as microsoft
 
 
@@ -84,8 +88,8 @@ def test_dot_products_do_not_saturate(chosen):
 def test_the_product_compiles_for_other_cpus(name, feature):
     baseline = targets.TARGETS[name]
     with compiling_for(replace(baseline, features=(*baseline.features, *filter(None, [feature])))):
-        a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, tiles.width(5)))
-        launch = gemm.launch(Matrix(a), b, Destination(Tensor.dense("y", i32, (7, 5))))
+        a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, panels.width(5)))
+        launch = gemm.launch(Matrix(a), Packed(Int8(), b, b.shape[-1]), Destination(Tensor.dense("y", i32, (7, 5))))
     assert all(code.image.startswith(b"\x7fELF") for code in (launch.code, *launch.code.callees))
 
 
@@ -280,7 +284,10 @@ def test_dequantized_products_become_integer_ones():
         return dense, x @ stored(x, 20, 9, axis=1), x @ ops.Transpose(x, perm=(1, 0))
 
     found = details(check(layers, x=u8[5, 20]))
-    assert {detail for detail in found if "GEMM" in detail} == {"int8 GEMM over packed weights", "int8 GEMM, packing B"}
+    assert {detail for detail in found if "GEMM" in detail} == {
+        "int8 GEMM over packed weights",
+        "int8 GEMM, packing B as it runs",
+    }
 
 
 def test_scales_along_the_sum_and_float_activations_stay_in_float():

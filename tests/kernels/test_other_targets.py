@@ -8,8 +8,7 @@ from glassine import ops
 from glassine.dtypes import f32, i64, u8
 from glassine.ir import trace
 from glassine.jit import targets
-from glassine.jit.launch import compiling_for
-from glassine.lower import lower
+from glassine.lower import Settings, lower, rewrite
 from glassine.ops.nn.microsoft_quantized import MatMulNBits
 
 ELF_MACHINES = {"neon": 183, "avx2": 62}
@@ -18,7 +17,7 @@ ELF_MACHINES = {"neon": 183, "avx2": 62}
 def every_family(x, image, sequence, indices, octets):
     nibbles = np.ones((16, 2, 16), np.uint8)
     heads = ops.Reshape(x, np.int64([1, 2, -1, 32]))
-    wide = ops.Conv(image, weights(64, 64, 3, 3), pads=(1, 1, 1, 1))
+    wide = ops.Conv(ops.Conv(image, weights(64, 64, 1, 1)), weights(64, 64, 3, 3), pads=(1, 1, 1, 1))
     strided = ops.Conv(wide, weights(8, 64, 3, 3), strides=(2, 2))
     return {
         "gemm": ops.Tanh(x @ weights(64, 24)),
@@ -35,8 +34,8 @@ def every_family(x, image, sequence, indices, octets):
 @pytest.mark.parametrize("name", ELF_MACHINES)
 def test_every_family_of_kernels_compiles(name):
     inputs = {"image": f32[1, 64, 28, 28], "sequence": f32["t", 1, 6], "indices": i64[3], "octets": u8["n", 64]}
-    with compiling_for(targets.TARGETS[name]):
-        plan = lower(trace(every_family, x=f32["n", 64], **inputs), backend="jit", threads=2)
+    settings = Settings(target=targets.TARGETS[name], backend="jit", threads=2)
+    plan = lower(rewrite(trace(every_family, x=f32["n", 64], **inputs), settings))
     assert [step.detail for step in plan.walk() if step.kind == "numpy"] == []
     details = "\n".join(step.detail for step in plan.walk())
     families = "GEMM", "Winograd", "depthwise", "attention", "recurrent", "softmax", "gather", "int8 GEMM", "4-bit"

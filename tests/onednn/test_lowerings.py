@@ -151,8 +151,9 @@ def test_maps_broadcast_either_operand(shape):
     assert check(lambda x, y: ops.Mul(y, x), **inputs) == ["oneDNN binary with mul"]
 
 
-def test_maps_that_are_no_chain_are_left_to_our_kernels():
-    assert not check(lambda x: ops.Mul(ops.Relu(x), ops.Exp(x)), x=f32[50])
+def test_what_is_no_chain_of_primitives_is_left_to_our_kernels():
+    assert check(lambda x: ops.Mul(ops.Relu(x), ops.Exp(x)), x=f32[50]) == ["oneDNN eltwise with relu, then a map"]
+    assert not check(lambda x: ops.Relu(ops.Exp(x)), x=f32[50])
     assert not check(lambda x, y: ops.Add(x, y), x=i32[50], y=i32[50])
 
 

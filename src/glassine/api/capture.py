@@ -16,7 +16,7 @@ from glassine.api.replay import Replay, Samples, enclosing, owners_of
 from glassine.errors import OptionError
 from glassine.ir import Constant, Graph, Input, Value
 from glassine.ir.origins import select
-from glassine.lower.schedule import plain
+from glassine.lower.slots import plain
 from glassine.ops import If
 from glassine.runtime import Executor, Observer, Operator, Plan, Step
 from glassine.runtime.values import owned

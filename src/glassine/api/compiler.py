@@ -11,6 +11,7 @@ from glassine.api.options import Options
 from glassine.api.recipe import Progress, Recipe
 from glassine.api.source import Source
 from glassine.jit import target
+from glassine.jit.launch import requested_target
 from glassine.runtime.resources import default_threads
 
 
@@ -52,6 +53,7 @@ def compile(
         passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,
         shapes=shapes,
         memory_limit=memory_limit,
+        target=requested_target(),
     )
     if precision == "bf16" and backend != "reference" and not target().has_bf16:
         warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=2)

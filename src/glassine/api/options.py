@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from glassine.errors import OptionError, did_you_mean
+from glassine.jit.targets import Target
 
 CHOICES = {
     "precision": ("f32", "bf16", "int8"),
@@ -29,6 +30,8 @@ class Options:
     passes: Any
     shapes: Mapping[str, Any] | None
     memory_limit: int | None
+    target: Target | None = None
+    """`None` is this CPU at its best, which a start from the cache need not ask LLVM about."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

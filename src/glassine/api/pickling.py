@@ -15,6 +15,7 @@ from glassine.cache import records, toolchain
 from glassine.cache.image import Image, pickle_object, unpickle_object
 from glassine.errors import OptionError
 from glassine.jit.direct import aligned
+from glassine.jit.launch import requested_target
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
@@ -41,6 +42,7 @@ class PickledModel:
         if self.compiled is not None and self.toolchain == toolchain.identity():
             with contextlib.suppress(records.StaleFormat):
                 return recipe, _unpack(records.load, *self.compiled)
+        recipe = replace(recipe, options=replace(recipe.options, target=requested_target()))
         return recipe, recipe.build(general=False)
 
 

@@ -7,25 +7,31 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 import importlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from glassine.api.inputs import Port
 from glassine.api.options import Options
 from glassine.api.source import Source
 from glassine.cache.keys import CacheKey, key_for
-from glassine.ir import Graph, pin
+from glassine.ir import Graph, Op, pin
 from glassine.ir.origins import select_nodes
 from glassine.jit import codegen, targets
+from glassine.jit.launch import compiling_for
 from glassine.jit.pool import dispatch, serve
+from glassine.jit.targets import Target
 from glassine.runtime import Program, assemble
 from glassine.runtime.choice import best_executor
 from glassine.runtime.instructions import interpret
 from glassine.runtime.process import delaying_forks, pausing_collection
 from glassine.runtime.resources import note_garbage
+
+if TYPE_CHECKING:
+    from glassine.lower import Rewritten
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
@@ -54,13 +60,23 @@ class Recipe:
         graph = self.source.graph()
         return pin(graph, self.options.shapes) if self.options.shapes else graph
 
-    def prepared(self, graph: Graph, *, general: bool) -> Graph:
-        """Return `graph` as `build` rewrites it before it chooses kernels. `info["reports"]` says what was done."""
+    def rewrite(self, graph: Graph, *, general: bool) -> Rewritten:
+        """Run the first stage of the back end on `graph`, as `build` does."""
         with delaying_forks():
-            from glassine.lower.prepare import prepare
+            from glassine.lower import Settings, rewrite
 
-        options, kept = self.options, frozenset(select_nodes(self.options.keep_f32, graph))
-        return prepare(graph, options.backend, options.passes, general, options.precision, kept, options.strict)
+        options = self.options
+        settings = Settings(
+            target=options.target or targets.host(),
+            threads=options.threads,
+            backend=options.backend,
+            precision=options.precision,
+            keep_f32=frozenset(select_nodes(options.keep_f32, graph)),
+            strict=options.strict,
+            passes=options.passes,
+            general=general,
+        )
+        return rewrite(graph, settings)
 
     def build(self, *, general: bool, progress: Progress | None = None) -> Compiled:
         """Return the plan that assumes the common case, or the `general` one that assumes nothing."""
@@ -70,11 +86,8 @@ class Recipe:
             self.source.keep_if_small(external_copies)
             return compiled
         # The collector would walk the growing graph again and again, and free nothing.
-        with _starting_the_compiler(), pausing_collection():
-            graph = self.graph()
-            with self._hashing(is_cached=key is not None):
-                compiled, operators = self._compile(graph, general, progress), {node.op for node in graph.walk()}
-        del graph
+        with _starting_the_compiler(self.options.target), pausing_collection():
+            compiled, operators = self._compile(general, progress or (lambda stage, done, total: None), key is not None)
         if key is not None:
             key.store((compiled, {} if general else self.source.copy_external_data()), operators)
         weights = sum(constant.nbytes for constant in compiled.program.constants.values())
@@ -87,6 +100,7 @@ class Recipe:
         if self.source.contents is None:
             return None
         options = vars(self.options) | {"memory_limit": None, "passes": None, "general": general}
+        options["target"] = repr(self.options.target)
         return key_for(self.source.contents, options, self.options.passes)
 
     @contextlib.contextmanager
@@ -101,37 +115,35 @@ class Recipe:
         yield
         thread.join()  # but not after an error or Ctrl-C, since it may take seconds
 
-    def _compile(self, graph: Graph, general: bool, progress: Progress | None) -> Compiled:
+    def _compile(self, general: bool, progress: Progress, is_cached: bool) -> tuple[Compiled, set[Op]]:
+        """Return the program, and the operators of the user's model."""
         from glassine.lower import lower
-        from glassine.lower.schedule import plain
+        from glassine.lower.slots import plain
 
-        options = self.options
-        plan = lower(
-            graph,
-            backend=options.backend,
-            precision=options.precision,
-            keep_f32=options.keep_f32,
-            strict=options.strict,
-            passes=options.passes,
-            general=general,
-            threads=options.threads,
-            progress=progress,
-        )
+        graph, options = self.graph(), self.options
         inputs = tuple(Port(x.name, plain(x.type), x.producer.attributes["default"]) for x in graph.inputs)
         outputs = tuple(Port(name, plain(value.type)) for name, value in graph.outputs.items())
-        executor = best_executor(plan, options.threads) if options.executor == "auto" else options.executor
-        return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs)
+        operators = {node.op for node in graph.walk()}
+        with self._hashing(is_cached=is_cached):
+            progress("simplifying", 0, 1)
+            rewritten = self.rewrite(graph, general=general)
+            # Only the rewritten graph may hold the weights now, so that each is freed as soon as it is packed.
+            del graph
+            gc.collect(0)
+            plan = lower(rewritten, progress)
+            executor = best_executor(plan, options.threads) if options.executor == "auto" else options.executor
+            return Compiled(assemble(replace(plan, executor=executor)), inputs, outputs), operators
 
 
 @contextlib.contextmanager
-def _starting_the_compiler() -> Iterator[None]:
+def _starting_the_compiler(target: Target | None) -> Iterator[None]:
     """Import the compiler, and have LLVM compile what every program needs on another thread during this block."""
     with contextlib.ExitStack() as stack:
         with delaying_forks():
             from concurrent.futures import ThreadPoolExecutor
 
             codegen.llvm()
-            targets.runnable()
+            stack.enter_context(compiling_for(target or targets.host()))
             thread = stack.enter_context(ThreadPoolExecutor(1))  # an error comes up again where the code is needed
             routines = interpret, dispatch, serve
             thread.submit(contextvars.copy_context().run, lambda: [routine().address for routine in routines])

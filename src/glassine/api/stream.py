@@ -16,7 +16,7 @@ from glassine.api.source import Source
 from glassine.dtypes import TensorType
 from glassine.errors import InputError, OptionError, did_you_mean
 from glassine.ir import Graph, Node, clone
-from glassine.lower.decoding import PAST, TOTAL, has_no_kernel, in_place
+from glassine.lower.native.attention.decoding import PAST, TOTAL, has_no_kernel, in_place
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention
 from glassine.rewrite.commit import discard
 
@@ -165,7 +165,7 @@ class Stream:
             except MemoryError as error:
                 raise InputError(f"there is no memory for a cache of {length} positions") from error
             self._state[name][:, :, : min(self._length, old.shape[2])] = old[:, :, : self._length]
-        self._room = room  # type: ignore[assignment]
+        self._room = room
         return True
 
 

@@ -37,17 +37,15 @@ def is_as_imported() -> bool:
 
 
 def users_operators() -> dict[Op, str | None]:
-    """Return the operators that code outside glassine has defined, or has given a kernel or a lowering.
+    """Return the operators that code outside glassine has defined, or has given a kernel.
 
     Each comes with its fingerprint, if it has one.
     """
-    table = getattr(sys.modules.get("glassine.lower.table"), "_table", {})
     found = {}
     for op in registered():
-        lowerings = [lowering for lowering in table.get(op, ()) if not _is_own(lowering.emit)]
         functions = op.schema and op.schema.infer, op.decompose, op.evaluate_sizes, *op.kernels.values()
-        if lowerings or not all(map(_is_own, functions)):
-            found[op] = fingerprint((vars(op), lowerings))
+        if not all(map(_is_own, functions)):
+            found[op] = fingerprint(vars(op))
     return found
 
 

@@ -17,7 +17,7 @@ from glassine.api.replay import Replay
 from glassine.dims import Dim, Symbol
 from glassine.errors import GlassineError
 from glassine.ir import Graph, Node, Origin, Value
-from glassine.lower.sizes import Sizes
+from glassine.lower.operators import Sizes
 from glassine.rewrite.driver import overseen
 
 
@@ -55,7 +55,7 @@ def find_culprit(
 
         try:
             with overseen(allow=allow):
-                graph = recipe.prepared(source, general=general)
+                graph = recipe.rewrite(source, general=general).graph
             applied[:] = applied or seen
             return suspect.is_wrong(_Rewritten(graph, suspect).compute(feed))
         except GlassineError:

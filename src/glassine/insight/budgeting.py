@@ -119,7 +119,8 @@ def budget(
         return max(relative_error(model.run(feed), wanted) for feed, wanted in zip(feeds, expected))
 
     lowest = build(given)
-    names = list(dict.fromkeys(_name(s) for s in lowest.plan.walk() if precision in s.detail and s.origins))
+    lowered = (step for step in lowest.plan.walk() if step.decision and step.decision.precision == precision)
+    names = list(dict.fromkeys(_name(step) for step in lowered if step.origins))
     (_, low_times, _), (f32_seconds, f32_times, flops) = (_measure(model, feeds[0], names) for model in (lowest, exact))
     alone = {}
     for name in names:

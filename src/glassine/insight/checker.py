@@ -260,7 +260,7 @@ class _Diagnosis:
 
     def smallest(self, finding: Finding) -> tuple[Graph, dict[str, Any]]:
         value, turn = self.places[finding]
-        options = vars(replace(self.recipe.options, shapes=None))
+        options = {name: x for name, x in vars(self.recipe.options).items() if name not in ("shapes", "target")}
         for part, cuts in parts_ending_in(value):
             part.info["opsets"] = self.graph.info.get("opsets", {})
             feed = {x.name: array for x, array in zip(part.inputs, self.recall(cuts, turn))}

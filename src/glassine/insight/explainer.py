@@ -12,6 +12,8 @@ from glassine.insight.history import Fate, History
 from glassine.ir import Origin
 from glassine.ir.origins import select
 from glassine.rewrite import NearMiss, Rewrite
+from glassine.runtime import Step
+from glassine.runtime.decision import Bid
 
 T = TypeVar("T")
 
@@ -43,6 +45,15 @@ class Kernel:
     choice: str
     """Which kernel it got, and why."""
     nodes: tuple[Origin, ...]
+    winner: Bid | None = None
+    losers: tuple[Bid, ...] = ()
+    """The other candidates for its main node, each with its cost or its reason."""
+
+    @staticmethod
+    def of(step: Step) -> Kernel:
+        """Describe a step of a compiled model."""
+        bids = (step.decision.winner, step.decision.losers) if step.decision else ()
+        return Kernel(step.name, step.operator, step.kind, step.detail, step.origins, *bids)
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,9 @@ class Story:
             others = [origin for origin in kernel.nodes if origin != self.fate.node and origin.op != "Constant"]
             lines.append(f'  step "{kernel.step}" is {kernel.operator} on {kernel.engine}: {kernel.choice}')
             lines += [f"    it also does {_listed(others)}"] if others else []
+            lines += (
+                [f"    chose {kernel.winner}", *(f"    not {bid}" for bid in kernel.losers)] if kernel.losers else []
+            )
         return "\n".join([*lines, *(f"  {miss}" for miss in self.misses)])
 
 
@@ -105,7 +119,7 @@ def explain(model: Model, nodes: str | Iterable[str] = ()) -> Explanation:
 
 def explain_with(history: History, chosen: Sequence[Origin]) -> Explanation:
     """Do `explain` from a history that has its near misses."""
-    kernels = {Kernel(s.name, s.operator, s.kind, s.detail, s.origins): s.origins for s in history.plan.walk()}
+    kernels = {Kernel.of(step): step.origins for step in history.plan.walk()}
     misses, edits = dict(_misses(history)), _edits(history.journal)
     fates, kernels_of, misses_of = {fate.node: fate for fate in history.fates}, _by_node(kernels), _by_node(misses)
     stories = [Story(fates[x], tuple(edits.get(x, ())), tuple(kernels_of[x]), tuple(misses_of[x])) for x in chosen]

@@ -12,12 +12,12 @@ from glassine.api.recipe import Recipe
 from glassine.errors import OptionError
 from glassine.ir import Constant, Graph, Node, Origin, order
 from glassine.ir.origins import origins_of
-from glassine.lower.sizes import Sizes
+from glassine.lower.operators import Sizes, Widened
 from glassine.rewrite import NearMiss, Rewrite
 from glassine.rewrite.driver import flatten, name_of, overseen
 from glassine.runtime import Plan, Step
 
-_FOLDERS = ("fold_constants", "expand_constants", "freeze_sizes")
+_FOLDERS = ("fold_constants", "expand_constants", "view_constants", "freeze_sizes")
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class History:
         recipe = recipe_of(model)
         self.source, self.plan = recipe.graph(), plan or model.plan
         with overseen(explain=explain):
-            self.prepared = recipe.prepared(self.source, general=self.plan is not model.plan)
+            rewritten = recipe.rewrite(self.source, general=self.plan is not model.plan)
+        self.prepared, reports = rewritten.graph, rewritten.reports
         self.own_rules = frozenset(map(name_of, flatten(recipe.options.passes)))
-        reports = self.prepared.info["reports"]
         self.journal: list[Rewrite] = [rewrite for report in reports for rewrite in report.journal]
         self.near_misses: list[NearMiss] = [miss for report in reports for miss in report.near_misses]
 
@@ -88,8 +88,8 @@ class History:
             yield from (Fate(origin, "view") for origin in plan.views)
         yield from _without_steps(self.prepared)
         for rewrite in self.journal:
-            status: Any = "folded" if rewrite.rule in _FOLDERS else "removed"
-            yield from (Fate(origin, status, rewrite.rule) for origin in rewrite.removed)
+            for origin in rewrite.removed:
+                yield Fate(origin, "folded" if rewrite.rule in _FOLDERS else "removed", rewrite.rule)
 
     def _unrecorded(self, origin: Origin) -> Fate:
         return Fate(origin, "lost") if origin in self.nodes else Fate(origin, "removed", "the reader")
@@ -109,8 +109,8 @@ def _without_steps(graph: Graph) -> Iterator[Fate]:
     for node in graph:
         if node not in live:
             yield from (Fate(origin, "removed", "remove_dead_code") for origin in node.origins)
-        elif node.op is Sizes or node.op is Constant:
-            rule = "freeze_sizes" if node.op is Sizes else "fold_constants"
+        elif node.op in (Sizes, Constant, Widened):
+            rule = {Sizes: "freeze_sizes", Constant: "fold_constants", Widened: "widen_constants"}[node.op]
             yield from (Fate(origin, "folded", rule) for origin in node.origins)
         for region in node.regions:
             if "error" in region.info:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -86,6 +87,11 @@ def compiling_for(target: Target) -> Iterator[None]:
 def target() -> Target:
     """Return the target being compiled for."""
     return _target.get() or targets.current()
+
+
+def requested_target() -> Target | None:
+    """Return the target that `compiling_for` or the environment asks for, if either does."""
+    return target() if _target.get() or os.environ.get(targets.SETTING) else None
 
 
 class Kernel(Generic[P]):

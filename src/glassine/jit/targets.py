@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from glassine.errors import OptionError
 
 SETTING = "GLASSINE_TARGET"
 
+_LEAST_CACHE, _MOST_CACHE = 1_000_000, 1_000_000
+"""Blocks for a smaller L2 would be too small to pay for their set-up, and L3 holds what spills, as on Zen 3."""
+
 
 @dataclass(frozen=True)
 class Target:
-    """An instruction set. Kernels read `lanes` and `registers` to size their tiles; nothing else tells them apart."""
+    """A CPU's instructions and cache sizes. Kernels size their tiles and blocks by it, and it is all that they know."""
 
     name: str
     triple: str
@@ -23,6 +29,13 @@ class Target:
     """How many float32 fit in a vector register."""
     registers: int
     """How many vector registers there are."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+    """A core's data caches. A baseline has typical ones."""
+
+    def cache_share(self, part: float) -> int:
+        """Return the bytes of a `part` of the cache that blocks are sized for."""
+        return int(part * min(max(self.l2_bytes, _LEAST_CACHE), _MOST_CACHE))
 
     @property
     def is_x86(self) -> bool:
@@ -66,13 +79,18 @@ def current() -> Target:
     return _choose(os.environ.get(SETTING, "").lower())
 
 
+def host() -> Target:
+    """Return this CPU at its best."""
+    return _choose("")
+
+
 def runnable() -> list[str]:
     """Return the names of the targets that this CPU can run, best first."""
     return [name for name, baseline in TARGETS.items() if _runs(baseline)]
 
 
 @functools.cache
-def _host() -> tuple[str, str, dict[str, bool]]:
+def _ask_llvm() -> tuple[str, str, dict[str, bool]]:
     import llvmlite.binding as llvm
 
     try:
@@ -83,7 +101,7 @@ def _host() -> tuple[str, str, dict[str, bool]]:
 
 
 def _runs(baseline: Target) -> bool:
-    triple, _, features = _host()
+    triple, _, features = _ask_llvm()
     always = baseline.name in ("sse2", "neon")
     return triple.split("-")[0] == baseline.triple.split("-")[0] and (
         always or all(features.get(feature) for feature in baseline.features)
@@ -92,15 +110,28 @@ def _runs(baseline: Target) -> bool:
 
 @functools.cache
 def _choose(name: str) -> Target:
-    triple, cpu, features = _host()
+    triple, cpu, features = _ask_llvm()
     names = runnable()
     if not names:
         raise OptionError(f'glassine has no code generator for {triple}; use backend="reference"')
     if name and name not in names:
         raise OptionError(f"{SETTING} is {name!r}, but this CPU runs only {', '.join(names)}")
     baseline = TARGETS[name or names[0]]
+    baseline = replace(baseline, triple=triple, **_host_caches())
     if baseline.name != names[0]:
-        return Target(baseline.name, triple, baseline.cpu, baseline.features, baseline.lanes, baseline.registers)
+        return baseline
     # A virtual machine may hide features that the CPU's name implies, so the absent ones are listed too.
     listed = tuple(sorted(feature if present else f"-{feature}" for feature, present in features.items()))
-    return Target(baseline.name, triple, cpu, listed or baseline.features, baseline.lanes, baseline.registers)
+    return replace(baseline, cpu=cpu, features=listed or baseline.features)
+
+
+@functools.cache
+def _host_caches() -> dict[str, Any]:
+    """Return the fields of `Target` that hold this CPU's cache sizes, as far as the system tells them."""
+    sizes = {}
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if level in ("1", "2") and kind != "Instruction":
+                sizes[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
+    return sizes

@@ -17,7 +17,7 @@ from glassine.jit.emitter import emitter
 from glassine.jit.ir import POINTER, WORD
 from glassine.jit.numbers import Index, Number, llvm_type, mangled, number, select, vector
 
-ALIGNMENT = 64
+ALIGNMENT = CACHE_LINE = 64
 
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
@@ -26,6 +26,12 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def odd_lines(words: Dim) -> Dim:
+    """Round a row of 32-bit words up to an odd number of cache lines, so that neighbouring rows fall in other sets."""
+    per_line = CACHE_LINE // 4
+    return (dims.ceildiv(words, per_line) // 2 * 2 + 1) * per_line
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,20 @@ class Tensor:
                     return None
                 extent = extent * old.pop()[0]
         return replace(self, shape=shape, strides=tuple(strides[::-1])) if not old and dealt == extent else None
+
+    def viewed_as(self, *shape: Dim) -> Tensor:
+        """Do `reshaped` where the strides are known to allow it."""
+        view = self.reshaped(*shape)
+        assert view is not None, f"{self} cannot be viewed as {shape}"
+        return view
+
+    def unsqueezed(self, axis: int) -> Tensor:
+        """Insert an axis of size 1 so that it becomes `axis`, which may count from the end."""
+        axis %= self.rank + 1
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def address(self, *indices: Index) -> Number:
         """Return the address of an element; missing indices are 0."""

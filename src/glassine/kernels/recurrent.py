@@ -25,8 +25,10 @@ from glassine.jit import (  # fmt: skip
     target,
     when,
 )
-from glassine.kernels import tiles
-from glassine.kernels.functions import FUNCTIONS
+from glassine.kernels.elementwise.functions import FUNCTIONS
+from glassine.kernels.matmul.formats import Float32
+from glassine.kernels.matmul.rows import split
+from glassine.kernels.matmul.tile import ROWS
 
 ACTIVATIONS = {
     "relu": FUNCTIONS["Relu"],
@@ -68,19 +70,19 @@ def recur(
     """Run over `projected[time, row, way, gate, unit]`, with `r[way, gate, panel, unit, column]`, `bias[way, gate,
     unit]` and states as `[way, row, unit]`, into `y[time, way, row, unit]`. Past its length a row rests."""
     steps, batch, ways, gates, units = projected.shape
-    panels, width = r.shape[2], tiles.width()
-    states = [scratch(f32, tiles.ROWS, units) for _ in final]
-    carried, gated = scratch(f32, tiles.ROWS, gates, panels * width), scratch(f32, tiles.ROWS, units)
-    blocks = dims.ceildiv(batch, tiles.ROWS)
+    panels, width = r.shape[2], r.shape[-1]
+    states = [scratch(f32, ROWS, units) for _ in final]
+    carried, gated = scratch(f32, ROWS, gates, panels * width), scratch(f32, ROWS, units)
+    blocks = dims.ceildiv(batch, ROWS)
     resets_first = cell.kind == "GRU" and not cell.linear_before_reset
 
     for way, block in parallel(ways, blocks, cost=steps * gates * units * units // target().lanes):
-        first, height = tiles.split(batch, blocks, block)
+        first, height = split(batch, blocks, block)
 
         def multiply(a: Tensor, gate: int, count: int, way: Any = way, height: Any = height) -> None:
-            b: Any = r[way].sliced(0, gate, count).reshaped(count * panels, units, width)
-            c: Any = carried.sliced(1, gate, count).reshaped(tiles.ROWS, count * panels, width)
-            tiles.multiply(a, height, b, c.transposed(1, 0, 2))
+            b = r[way].sliced(0, gate, count).viewed_as(count * panels, units, width)
+            c = carried.sliced(1, gate, count).viewed_as(ROWS, count * panels, width)
+            Float32().multiply(a, height, b, c.transposed(1, 0, 2))
 
         for i in loop(height):
             if lengths is not None:

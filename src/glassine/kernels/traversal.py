@@ -11,7 +11,6 @@ from glassine.dims import Dim, Shape
 from glassine.jit import Lanes, Number, Tensor, accumulator, at_most, branch, lanes, loop, number, parallel, target
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import coalesce
-from glassine.kernels.elementwise import memory_order
 
 Position: TypeAlias = tuple[Any, ...]
 
@@ -23,6 +22,17 @@ _BAND = 16
 
 _RUN = 512
 """A fold starts afresh after this many terms, so that a float sum does not grow too large to notice the next."""
+
+
+LARGE = 4096
+"""What to take a symbol for when comparing strides. A small guess would make a size such as `n // 128` vanish."""
+
+
+def memory_order(x: Tensor) -> tuple[int, ...]:
+    """Return the axes of `x` from the outermost in memory to the innermost. Those that do not step stay in place."""
+    stepping = [axis for axis in range(x.rank) if x.shape[axis] != 1 and x.strides[axis] != 0]
+    ranked = iter(sorted(stepping, key=lambda axis: -abs(dims.estimate(x.strides[axis], LARGE))))
+    return tuple(next(ranked) if axis in stepping else axis for axis in range(x.rank))
 
 
 def spans(shape: Shape, cycles: int) -> Iterator[tuple[Position, Any, Any]]:

@@ -7,6 +7,8 @@ root or a divisor near zero. A product or a normalisation on the way hides it ag
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -42,9 +44,29 @@ _LONGEST_SEARCH = 2000
 
 _GRID_BITS = 12
 
+_readers: ContextVar[set[Node] | None] = ContextVar("readers", default=None)
 
-def sensitive_reader(value: Value, *, poles: bool = True, known: Mapping[Value, Node | None] = {}) -> Node | None:
+
+@contextmanager
+def noting_readers() -> Iterator[set[Node]]:
+    """Collect what `sensitive_reader` finds in this block. A rule that declined for one may apply once it is gone."""
+    found: set[Node] = set()
+    token = _readers.set(found)
+    try:
+        yield found
+    finally:
+        _readers.reset(token)
+
+
+def sensitive_reader(value: Value, *, poles: bool = True) -> Node | None:
     """Return a step, or with `poles` also a pole, that a rounding error in `value` can reach."""
+    reader = _search(value, poles, {})
+    if reader is not None and (noted := _readers.get()) is not None:
+        noted.add(reader)
+    return reader
+
+
+def _search(value: Value, poles: bool, known: Mapping[Value, Node | None]) -> Node | None:
     pending, seen = [value], {value}
     while pending:
         current = pending.pop()
@@ -71,7 +93,7 @@ def sensitive_origins(graph: Graph) -> dict[Origin, str]:
     found: dict[Origin, str] = {}
     for node in reversed(list(graph.walk())):
         for value in filter(_may_be_float, node.outputs if node.inputs else ()):
-            known[value] = sensitive_reader(value, known=known)
+            known[value] = _search(value, True, known)
             if known[value] is not None:
                 found |= dict.fromkeys(node.origins, str(known[value]))
     return found

@@ -9,7 +9,18 @@ from typing import Any
 from glassine import ir
 from glassine.errors import OptionError, did_you_mean
 from glassine.ir import Graph
-from glassine.passes import activations, algebra, cleanup, duplicates, folding, movement, normalization, sizes, weights
+from glassine.passes import (
+    activations,
+    algebra,
+    cleanup,
+    duplicates,
+    exactness,
+    folding,
+    movement,
+    normalization,
+    sizes,
+    weights,
+)
 from glassine.rewrite import Pass, Report, RuleSet, drive
 
 SIMPLIFY = RuleSet(
@@ -81,7 +92,12 @@ def optimize_in_place(
         raise OptionError(f'optimize has no option "{unknown}"' + did_you_mean(unknown, [*known, "passes", "defaults"]))
     # A rewrite that enables one just downstream of it costs a round, and a chain of them may run the graph's length.
     options.setdefault("max_rounds", 1000 + len(graph))
-    report = drive(graph, RuleSet(() if passes is None else passes, defaults), **options)
+    rules, report = RuleSet(() if passes is None else passes, defaults), Report()
+    while True:
+        with exactness.noting_readers() as readers:
+            report.extend(drive(graph, rules, **options))
+        if not readers or not report.converged or readers <= set(graph.walk()):
+            break
     _sort(graph)
     return report
 

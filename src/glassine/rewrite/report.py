@@ -53,6 +53,13 @@ class Report:
     near_misses: list[NearMiss] = field(default_factory=list)
     """Filled only with `explain=True`."""
 
+    def extend(self, later: Report) -> None:
+        """Add the outcome of a further run on the same graph."""
+        self.visits, self.rounds = self.visits + later.visits, self.rounds + later.rounds
+        self.converged, self.unvisited, self.edits = later.converged, later.unvisited, self.edits + later.edits
+        self.journal += later.journal
+        self.near_misses = later.near_misses
+
     @property
     def counts(self) -> Counter[str]:
         """How often each rule applied."""

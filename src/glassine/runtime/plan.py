@@ -14,6 +14,7 @@ from glassine.guards import Guard
 from glassine.ir import Op, Origin
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
+from glassine.runtime.decision import Decision
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,9 @@ class Step:
     operator: str = ""
     """The operator whose kernel it runs, after all rewrites. Elementwise ones may be fused into it."""
     detail: str = ""
-    """Which kernel it got, and why."""
+    """Which kernel it got, in words."""
+    decision: Decision | None = None
+    """The same as data, with the candidates that lost. A step that was written by hand has none."""
     flops: Any = 0
     """Its arithmetic, as a size."""
 

@@ -1,0 +1,1 @@
+"""Attention without a score matrix, over whole sequences or over a cache."""

@@ -1,0 +1,1 @@
+"""Convolutions. Most run on the driver of `matmul`, with windows as its rows."""

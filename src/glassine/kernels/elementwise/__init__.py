@@ -1,0 +1,1 @@
+"""Elementwise formulas, alone or as the epilogue of another kernel."""

@@ -1,0 +1,1 @@
+"""Matrix products: one driver, `gemm`, and the number formats that it runs in."""

@@ -1,0 +1,140 @@
+"""Unsigned bytes in A times signed ones in B, summed exactly in i32. A word is a *quad*: four neighbours in a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from glassine import dims
+from glassine.dtypes import i8, i32, u8
+from glassine.jit import (
+    In,
+    Lanes,
+    Number,
+    Out,
+    Tensor,
+    at_most,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    pinned,
+    select,
+    target,
+)
+from glassine.jit.bytes import QUAD, SMALL, dot, dot_shorts, dot_small, has_dot, rewards_small, widen
+from glassine.jit.direct import aligned
+from glassine.jit.numbers import Index
+from glassine.jit.tensor import local
+from glassine.kernels.matmul.format import Format, Product
+from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums, Tile, add_products
+
+_STRETCH = 64
+"""How many words of each row are widened at a time."""
+
+
+@kernel
+def pack_quads(b: In, packed: Out) -> None:
+    """Pack the bytes `b[..., tap, depth, column]` as `[..., panel, tap, quad, column]` at run time."""
+    *batch, taps, depth, columns = b.shape
+    panels, _, quads, width = packed.shape[-4:]
+    for *outer, panel, tap in parallel(*batch, panels, taps, cost=depth * (4 if b.strides[-1] == 1 else 60)):
+        source = Lanes(panel * width, width, columns - number(panel) * width)
+        for quad in loop(quads):
+            word = number(0, i32)
+            for place in range(QUAD):
+                k = number(quad) * QUAD + place
+                row = b[(*outer, tap, at_most(k, depth - 1), source)].view(u8).to(i32)
+                word = select(k < depth, row, 0) << 8 * place | word
+            packed[(*outer, panel, tap, quad, Lanes(0, width))] = word
+
+
+class Int8(Format):
+    """Any bytes. Where x86 has no dot product of them, they are widened to 16 bits."""
+
+    name = precision = "int8"
+    operand, sums = u8, i32
+    packer = pack_quads
+    group_share = 0.026  # chosen on minilm-int8 and resnet50-int8
+
+    @property
+    def height(self) -> int:
+        """On Arm without a dot instruction, partial products need registers too."""
+        return ROWS if target().is_x86 or has_dot(target()) else 4
+
+    def speedup(self, product: Product) -> float:
+        return 4 if has_dot(target()) else Int16.SPEEDUP
+
+    def pack(self, b: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each tap ends on a whole quad."""
+        *batch, taps, depth, columns = b.shape
+        width = self.width(columns)
+        panels, quads = dims.ceildiv(columns, width), dims.ceildiv(depth, QUAD)
+        padded = np.zeros((*batch, panels * width, taps, quads * QUAD), np.int8)
+        padded[..., :columns, :, :depth] = np.moveaxis(b, -1, -3)
+        packed = aligned((*batch, panels, taps * quads, width), np.int32)
+        packed[...] = padded.view(np.int32).reshape(*batch, panels, width, taps * quads).mT
+        return (packed,)
+
+    def accumulate(self, total: Number, a: Number, b: Number) -> Number:
+        return dot(total, a, b)
+
+    def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
+        if has_dot(target()) or not target().is_x86 or len(sums) == 1:  # one row shares nothing that would pay
+            super().add_depth(sums, line, b, prefetcher)
+            return
+        shorts, depth = local(i32, len(sums), 2, _STRETCH), b.shape[1]
+        for start in loop(0, depth, _STRETCH):
+            length = number(at_most(depth - start, _STRETCH))
+            _widen_rows(line, start, length, shorts)
+            for k in prefetcher.steps(length):
+                for parity in (0, 1):  # B is widened here, once for all the rows
+                    vectors = [widen(b.sliced(1, start, length)[p, k, j].view(i8), parity) for p, j in sums[0]]
+                    words = (shorts[i, parity, k] for i in range(len(sums)))
+                    add_products(map(dict.values, sums), words, vectors, dot_shorts)
+
+
+class Int7(Int8):
+    """Weights of seven bits, as a quantiser's `reduce_range` leaves them. Two of their products fit in 16 bits."""
+
+    name = "int7"
+
+    def obstacle(self, product: Product) -> str | None:
+        if not product.is_constant:
+            return "its weights are not constant"
+        return None if rewards_small(target()) else "this CPU gains nothing from small weights"
+
+    def veto(self, filters: np.ndarray) -> str | None:
+        return (
+            None if filters.min(initial=0) >= -SMALL and filters.max(initial=0) <= SMALL else "its weights need 8 bits"
+        )
+
+    def speedup(self, product: Product) -> float:
+        return 2.8
+
+    def accumulate(self, total: Number, a: Number, b: Number) -> Number:
+        return pinned.settled(dot_small(total, a, b))
+
+    add_depth = Tile.add_depth
+
+
+class Int16(Tile):
+    """The tile for pairs of i16, on x86. Winograd's transforms turn bytes into those."""
+
+    SPEEDUP = 2
+    sums = i32
+
+    def accumulate(self, total: Number, a: Number, b: Number) -> Number:
+        return dot_shorts(total, a, b)
+
+
+def _widen_rows(line: Callable[[Index], Tensor], start: Any, length: Any, shorts: Tensor) -> None:
+    """shorts[row, parity, :] = the even or the odd bytes in so many words of a row, as i16."""
+    for row in loop(shorts.shape[0]):
+        words = line(row).sliced(0, start, length)
+        for j in lanes(length):
+            for parity in (0, 1):
+                shorts[row, parity, Lanes(j.start, j.width)] = widen(words[j].view(u8), parity).view(i32)

@@ -1,0 +1,121 @@
+"""The driver of all matrix products, whatever their number format and wherever their rows come from.
+
+A task is a block of rows, which stays in L2, against a group of panels. While it runs, the next group is prefetched,
+so weights can stream from main memory at no cost. Each tile goes through the output's formula while it is in L1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from glassine import dims
+from glassine.dims import Dim
+from glassine.jit import Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
+from glassine.jit.launch import Launch
+from glassine.jit.numbers import Index
+from glassine.jit.tensor import CACHE_LINE, memo, when_new
+from glassine.kernels.elementwise.formula import Destination
+from glassine.kernels.matmul.format import Packed, Work
+from glassine.kernels.matmul.rows import WORD, Rows, cover, split
+from glassine.kernels.matmul.tile import Prefetch
+
+# Parts of the cache, chosen on bert-128, minilm-b16, minilm-int8 and resnet50.
+_BLOCK_SHARE = 0.2
+_RESIDENT_SHARE = 0.2
+_PASS_SHARE = 0.1
+
+_GROUP_COLUMNS = 256
+_RESIDENT_ROWS, _LEAST_ROWS, _MOST_ROWS = 48, 64, 192
+_TYPICAL = 256
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a product is cut: the most `rows` and `panels` of a task, and the `depth` of one pass over them."""
+
+    rows: int
+    panels: int
+    depth: Dim
+    streams: bool
+    """Whether the weights are too large to stay in L2."""
+
+    @staticmethod
+    def of(a: Rows, b: Packed) -> Blocking:
+        """Fit a product to the target's cache."""
+        (panels, depth, pitch), form, share = b.panels.shape[-3:], b.format, target().cache_share
+        panel_bytes = max(dims.estimate(depth * pitch, _TYPICAL), 1) * WORD
+        count, grain = max(dims.estimate(panels, _TYPICAL), 1), form.grain(a)
+
+        passes, pass_depth = 1, depth
+        if isinstance(depth, int) and isinstance(grain, int) and panel_bytes > share(_PASS_SHARE):
+            passes = dims.ceildiv(panel_bytes, share(_PASS_SHARE))
+            pass_depth = min(dims.round_up(dims.ceildiv(depth, passes), grain), depth)
+
+        most_panels = max(1, min(share(form.group_share) * passes // panel_bytes, _GROUP_COLUMNS // b.width))
+        groups = dims.ceildiv(count, most_panels)
+
+        streams = count * panel_bytes > share(_RESIDENT_SHARE)
+        fitting = share(_BLOCK_SHARE) // (max(dims.estimate(form.footprint(a, depth), _TYPICAL), 1) * WORD)
+        rows = min(max(fitting, _LEAST_ROWS), _MOST_ROWS) if streams else _RESIDENT_ROWS
+        return Blocking(dims.round_up(rows, form.height), dims.ceildiv(count, groups), pass_depth, streams)
+
+
+def launch_product(a: Rows, b: Packed, y: Destination) -> Launch:
+    """Launch y = a @ b. The leading axes of the panels broadcast against those of `y`."""
+    panels = b.panels.expanded((*y.shape[:-2], *b.panels.shape[-3:]))
+    return (b.format.driver or gemm).launch(a, replace(b, panels=panels), y)
+
+
+@kernel
+def gemm(a: Rows, b: Packed, y: Destination) -> None:
+    """y[..., row, :] = a[..., row, :] @ b[...]."""
+    *batch, rows, columns = y.shape
+    (panels, depth, pitch), width, full = b.panels.shape[-3:], b.width, b.format.height
+    most = Blocking.of(a, b)
+    blocks, groups, one_pass = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.depth == depth
+    span, staged = most.panels * width, memo()
+    sums = scratch(b.format.sums, full if one_pass else most.rows + full, span)
+    read, stage = a.reader(most.rows, y.shape), b.format.stage(a, b, most.rows, most.depth)
+    cost = dims.minimum(rows, most.rows) * most.panels * (depth * pitch + 2 * width * y.cycles) // (2 * target().lanes)
+    cost += most.panels * depth * pitch // target().lanes * b.format.unpacking
+
+    for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
+        first, count = split(rows, blocks, block)
+        cut, tiles = read(tuple(outer), first, count), (count + full - 1) // full
+        with when_new(staged, (*outer, block), (*batch, blocks)):
+            stage.fill(cut, count)
+        used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
+        filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
+        out = y[tuple(outer)].sliced(0, first, count).sliced(1, group * span, filled)
+
+        for start in loop(1) if one_pass else loop(0, depth, most.depth):
+            length = depth if one_pass else at_most(depth - start, most.depth)
+            weights = b.panels[tuple(outer)].sliced(0, group * most.panels, used).sliced(1, start, length)
+            following = weights.address(0, used * length)
+            for tile, row, height in cover(count, full):
+                c = sums if one_pass else sums.sliced(0, row, full)
+                is_last = True if one_pass else start + length == depth
+                with when(is_last):
+                    _prefetch_formula(out, row, height)
+                ahead = (
+                    Prefetch.share(following, tile, tiles, used * length, width)
+                    if most.streams
+                    else Prefetch(following)
+                )
+                by_panel = Tensor(c.base, c.dtype, (used, full, width), (width, span, 1), c.offset)
+                stage.multiply(cut, Work(row, height, start, weights, by_panel, ahead))
+                with when(is_last):
+                    for i in loop(height):
+                        finish = stage.finish(row + i, group * span)
+                        for j in lanes(filled, width=(4 if y.y.dtype.itemsize == 1 else 2) * target().lanes):
+                            out[row + i, j] = finish(c[i, j], j)
+
+
+def _prefetch_formula(out: Destination, row: Any, height: Index) -> None:
+    """Fetch what the formula will read and write for a tile, while the tile is being multiplied."""
+    for i in loop(height):
+        for tensor in out.tensors:
+            if tensor.strides[0] != 0 and tensor.strides[1] == 1:
+                for j in loop(0, out.shape[1], CACHE_LINE // tensor.dtype.itemsize):
+                    tensor.prefetch(row + i, j)

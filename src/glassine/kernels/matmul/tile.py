@@ -1,0 +1,182 @@
+"""The register tile: the inner loop of every matrix product and convolution.
+
+B comes in panels. A is read where it lies, a word at a time. The loop is one routine that all kernels call, so it is
+compiled once and a layer's own code stays small.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from glassine.dtypes import DType, f32, u8
+from glassine.jit import Lanes, Number, Tensor, Variable, accumulator, cases, loop, pinned, target, variable, when
+from glassine.jit.compiler import Code
+from glassine.jit.launch import invoke, routine
+from glassine.jit.numbers import Index, at_most, select
+from glassine.jit.tensor import CACHE_LINE, memory
+from glassine.kernels.matmul import panels
+from glassine.kernels.matmul.rows import WORD, Pointers, per_word
+
+ROWS = 6
+"""The rows of a full tile. With the widest panel, its sums take three quarters of the vector registers."""
+
+_CHAINS = 8
+"""So many independent sums hide the latency of a multiply-add."""
+
+Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
+"""For each row of a tile, the sum of each vector of columns of each panel."""
+
+
+class Prefetch(NamedTuple):
+    """Memory to fetch while a tile runs: from `address` on, `pace` bytes for each `interval` rows of a panel."""
+
+    address: Index = 0
+    pace: Index = 0
+
+    @staticmethod
+    def interval(width: int) -> int:
+        """Return how many rows of a panel go by between two prefetches."""
+        return max(1, 2 * CACHE_LINE // (width * WORD))
+
+    @staticmethod
+    def share(address: Any, tile: Index, tiles: Index, rows: Any, width: int) -> Prefetch:
+        """Return one tile's share, if `tiles` passes over so many `rows` of panels are to fetch as many again."""
+        interval = Prefetch.interval(width)
+        pace = at_most((interval * width * WORD + tiles - 1) // tiles, 2 * CACHE_LINE)
+        return Prefetch(address + tile * pace * (rows // interval), pace)
+
+
+class Prefetcher:
+    """Carries out a `Prefetch`, inside the tile's routine."""
+
+    def __init__(self, address: Number, pace: Number, width: int) -> None:
+        self._next, self._pace, self._interval = variable(address), pace, Prefetch.interval(width)
+
+    def fetch(self, shares: int = 1) -> None:
+        """Fetch so many shares. A second line for each costs 1%, so only a pace that needs it pays."""
+        with when(self._pace > CACHE_LINE):
+            for share in range(shares):
+                memory(self._next + share * self._pace, u8).prefetch(CACHE_LINE, level=2)
+        for _ in range(shares):
+            memory(self._next).prefetch(level=2)
+            self._next.set(self._next + self._pace)
+
+    def steps(self, count: Number) -> Iterator[Any]:
+        """Loop over so many rows of a panel, unrolled from one prefetch to the next."""
+        unroll = self._interval
+        unrolled = count - count % unroll if unroll > 1 else count
+        for k in loop(0, unrolled, unroll):
+            self.fetch()
+            yield from (k + u for u in range(unroll))
+        yield from loop(unrolled, count) if unroll > 1 else ()
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The tile in plain f32. A subclass changes the arithmetic."""
+
+    sums: ClassVar[DType] = f32
+    """The type of the sums. Words of A and B are loaded as this too."""
+    spans_panels: ClassVar[bool] = True
+    """Whether one or two rows may take several panels at once, to have enough sums."""
+
+    @property
+    def height(self) -> int:
+        """The rows of a full tile."""
+        return ROWS
+
+    def accumulate(self, total: Number, a: Number, b: Number) -> Number:
+        """Return `total` plus the products of the words of two vectors."""
+        return total + a * b
+
+    def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
+        """Add up the products of each row's `line` of words with `b[panel, word, column]`."""
+        lines = [line(i) for i in range(len(sums))]
+        for k in prefetcher.steps(b.shape[1]):
+            vectors = [b[p, k, j] for p, j in sums[0]]
+            add_products(map(dict.values, sums), (words[k] for words in lines), vectors, self.accumulate)
+
+    def multiply(
+        self, a: Tensor | Pointers, rows: Index, b: Tensor, c: Tensor, add: Index = 0, prefetch: Prefetch = Prefetch()
+    ) -> None:
+        """c[panel, row, :] = a[row, :] @ b[panel], for 1 to `height` rows; unless `add` is 0, on top of what is in c.
+
+        `a` may have a leading axis too, with other rows for each panel.
+        """
+        left: list[Index]
+        if isinstance(a, Pointers):
+            access, left = "pointers", [a.table.address(), 0, a.table.strides[0], a.table.shape[0], a.depth]
+        else:
+            access = "rows" if isinstance(a.strides[-1], int) and a.strides[-1] == 1 else "strided"
+            *outer, step = (0, *a.strides)[-3:]
+            left = [
+                a.address(),
+                *(stride * a.dtype.itemsize for stride in outer),
+                step,
+                a.shape[-1] // per_word(a.dtype),
+            ]
+        c.mark_written()
+        right, out = (b.address(), b.shape[0], b.strides[0]), (c.address(), *c.strides[:2])
+        invoke(_routine(self, access, b.shape[-1])(), rows, *left, *right, *out, add, *prefetch)
+
+
+def add_products(
+    sums: Iterable[Iterable[Variable]],
+    words: Iterable[Number],
+    vectors: list[Number],
+    accumulate: Callable[[Number, Number, Number], Number],
+) -> None:
+    """Add one step along the depth: each row's word of A times the vectors of B."""
+    for row, word in zip(sums, words):
+        everywhere = word.splat(target().lanes)
+        for total, vector in zip(row, vectors):
+            total.set(accumulate(total, everywhere, vector))
+
+
+@functools.cache
+def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
+    """Return the native tile for rows that are contiguous ("rows"), "strided", or listed by "pointers"."""
+
+    @routine
+    def tile(
+        rows: Number, a: Number, a_panel: Number, a_stride: Number, step_or_taps: Number, depth: Number,
+        b: Number, count: Number, b_stride: Number, c: Number, c_panel: Number, c_row: Number,
+        add: Number, ahead: Number, pace: Number,
+    ) -> None:  # fmt: skip
+        lanes, prefetcher = target().lanes, Prefetcher(ahead, pace, width)
+
+        def line(panel: Number, tap: Index, row: Index) -> Tensor:
+            """Return the words of one piece of a row of A."""
+            start = memory(a)[tap * a_stride + row] if access == "pointers" else a + panel * a_panel + row * a_stride
+            start = pinned.opaque(start)  # or each step adds up the row's address again
+            return Tensor(start, kind.sums, (depth,), (step_or_taps if access == "strided" else 1,))
+
+        def across(panel: Number, together: int, height: int) -> None:
+            """Multiply `height` rows by so many panels at once."""
+            out = Tensor(c, kind.sums, (together, height, width), (c_panel, c_row, 1), panel * c_panel)
+            columns = [(p, Lanes(j, lanes)) for p in range(together) for j in range(0, width, lanes)]
+            sums = [{column: accumulator(0, kind.sums) for column in columns} for _ in range(height)]
+            places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
+            for tap in loop(step_or_taps if access == "pointers" else 1):
+                first = panel * b_stride + tap * depth * width
+                weights = Tensor(b, kind.sums, (together, depth, width), (b_stride, width, 1), first)
+                kind.add_depth(sums, functools.partial(line, panel, tap), weights, prefetcher)
+            with when(add != 0):  # last, since a sum of short sums rounds less than one long sum
+                for total, index in places:
+                    total += out[index]
+            for total, index in places:
+                out[index] = total
+
+        for height in cases(rows, range(1, kind.height + 1)):
+            spans = kind.spans_panels and width == panels.width()
+            together = max(_CHAINS // (height * width // lanes), 1) if spans else 1
+            spanned = select(a_panel == 0, count - count % together, 0) if together > 1 else 0
+            for panel in loop(0, spanned, together):
+                across(panel, together, height)
+            for panel in loop(spanned, count):
+                across(panel, 1, height)
+
+    return tile

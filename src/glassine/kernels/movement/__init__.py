@@ -1,0 +1,1 @@
+"""Kernels that move elements: copies, padding, gathers and resampling."""

@@ -1,0 +1,1 @@
+"""Kernels that combine elements: reductions, normalisations, searches and pooling."""

@@ -1,0 +1,1 @@
+"""The candidates that run our own kernels, by family. `lower.choice` lists them."""

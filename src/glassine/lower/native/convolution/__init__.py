@@ -1,0 +1,1 @@
+"""Candidates for convolutions, in any number format. Images are kept channels-last."""

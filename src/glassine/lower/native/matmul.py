@@ -1,0 +1,189 @@
+"""Matrix products, in every number format. Convolutions bid and pack through here too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from glassine import dims, ops
+from glassine.dims import Dim, Shape
+from glassine.dtypes import DType, f32
+from glassine.ir import Node, Value
+from glassine.jit import Tensor
+from glassine.jit.tensor import coalesce
+from glassine.kernels.elementwise.formula import Destination
+from glassine.kernels.matmul.format import Format, Packed, Product
+from glassine.kernels.matmul.formats import FORMATS
+from glassine.kernels.matmul.gemm import launch_product
+from glassine.kernels.matmul.rows import Matrix, per_word
+from glassine.kernels.movement.copy import copy
+from glassine.lower.auction import Context
+from glassine.lower.builder import Builder
+from glassine.lower.candidate import (
+    Candidate,
+    Offer,
+    Order,
+    dense,
+)
+from glassine.lower.layout import Operands
+from glassine.lower.obstacles import (
+    is_empty,
+)
+from glassine.lower.operators import ByteMatMul
+from glassine.lower.promise import weights_need_plain_sums
+from glassine.lower.weights import is_constant
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The right operand of a product: a value, and how to see it as `[..., tap, depth, column]`."""
+
+    value: Value
+    shape: Shape
+    """That of the value once its axes are in `order`, and before they are put in the order of `axes`."""
+    order: tuple[int, ...]
+    axes: tuple[int, ...]
+    port: int = 1
+
+    @staticmethod
+    def matrix(value: Value) -> Weights:
+        """Describe `[..., depth, column]`, or a vector that stands for one column."""
+        *batch, depth, columns = value.shape if value.rank > 1 else (*value.shape, 1)
+        return Weights(value, (*batch, 1, depth, columns), tuple(range(value.rank)), tuple(range(len(batch) + 3)))
+
+    @staticmethod
+    def filters(value: Value, groups: Dim, taps: int, order: Order) -> Weights:
+        """Describe `[group * column, ...]`, with the other axes taken in `order` and cut into so many taps."""
+        columns, depth = value.shape[0] // groups, dims.prod(value.shape[1:]) // taps
+        return Weights(value, (groups, columns, taps, depth), tuple(order), (0, 2, 3, 1))
+
+    def product(self, rows: int) -> Product:
+        """Return the sizes of the product with so many rows."""
+        *batch, taps, depth, columns = (self.shape[axis] for axis in self.axes)
+        return Product(rows, taps * depth, columns, dims.prod(batch), is_constant(self.value))
+
+    def by_column(self, w: np.ndarray) -> np.ndarray:
+        """View the constant as `[column, depth]`, with the depth in any order."""
+        columns_last = self.axes[-1] == len(self.axes) - 1
+        return w.reshape(-1, *dims.fixed(self.shape[-1:])).T if columns_last else w.reshape(len(w), -1)
+
+    def pack(self, form: Format, builder: Builder) -> Packed:
+        """Pack the operand: now if it is a constant, and else in each run."""
+        *batch, taps, depth, columns = (self.shape[axis] for axis in self.axes)
+        width = form.width(columns)
+        if is_constant(self.value):
+            shape, key = dims.fixed(self.shape), (form, self.shape, self.order, self.axes)
+            arrays = builder.packed(
+                self.value, key, lambda w: form.pack(w.transpose(self.order).reshape(shape).transpose(self.axes))
+            )
+            return Packed(form, arrays[0], width, arrays[1:])
+        assert form.packer is not None
+        b = builder.input(self.port).transposed(*self.order).viewed_as(*self.shape).transposed(*self.axes)
+        panels, words = dims.ceildiv(columns, width), dims.ceildiv(depth, per_word(form.operand))
+        packed = builder.temporary(form.sums, *batch, panels, taps, words, width)
+        builder.launch(form.packer.launch(b, packed))
+        return Packed(form, packed.viewed_as(*batch, panels, taps * words, width), width)
+
+
+def offer_product(
+    form: Format, weights: Weights, rows: int, precision: str, context: Context, **terms: Any
+) -> Offer | str:
+    """Return the offer of a product in `form` on these further `terms`, or the reason why `form` cannot take it."""
+    product = weights.product(rows)
+    if form.precision == "bf16" != precision:
+        return f'its precision is "{precision}"'
+    if not product.is_constant and form.packer is None:
+        return "its weights are not constant"
+    if reason := form.obstacle(product):
+        return reason
+
+    def judge(w: np.ndarray) -> str | None:
+        filters = weights.by_column(w)
+        return (
+            None if form.keeps_sums_exact else weights_need_plain_sums(filters, skips_dead_inputs=True)
+        ) or form.veto(filters)
+
+    def veto() -> str | None:
+        scans = product.is_constant and not (form.keeps_sums_exact and type(form).veto is Format.veto)
+        return (
+            context.cache.once(weights.value, (form, weights.shape), judge)
+            if scans and not is_empty(weights.value)
+            else None
+        )
+
+    notes = (form.note, "" if product.is_constant else "packing B as it runs")
+    return Offer(
+        cycles=product.plain_cycles / form.speedup(product), precision=form.precision, notes=tuple(filter(None, notes)),
+        keeps_sums_exact=form.keeps_sums_exact, veto=veto, takes_epilogue=True, writes_gaps=True, **terms,
+    )  # fmt: skip
+
+
+def with_slack(builder: Builder, dtype: DType, *shape: Dim) -> Tensor:
+    """Return a temporary whose last word may be read whole."""
+    return Tensor.dense(builder.temporary(dtype, dims.prod(shape) + per_word(dtype) - 1).base, dtype, shape)
+
+
+def in_whole_words(x: Tensor, run: Dim, builder: Builder) -> Tensor:
+    """Return `x` so that runs of this length along its contiguous last axis can be read a word at a time."""
+    if run % per_word(x.dtype) == 0:
+        return x
+    roomy = with_slack(builder, x.dtype, *x.shape)
+    builder.launch(copy(x, roomy))
+    return roomy
+
+
+def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder) -> None:
+    """Launch y = a @ b, where `a` and `y` have the same axes but for the last."""
+    flops = 2 * y.y.size * a.shape[-1]
+    if dims.prod(b.panels.shape[:-3]) == 1:  # one matrix serves all rows, so they merge into as long a run as they can
+        a, *tensors = coalesce([a, *y.tensors], keep=1)
+        b, y = replace(b, panels=b.panels[(0,) * (b.panels.rank - 3)]), y.over(tensors)
+    builder.launch(launch_product(Matrix(a), b, y), flops)
+
+
+def as_matrices(node: Node, y: Destination) -> Destination:
+    """Give the result of a MatMul the axes that it lacks where an operand is a vector."""
+    y = y.unsqueezed(-1) if node.input(1).rank == 1 else y
+    return y.unsqueezed(-2) if node.input(0).rank == 1 else y
+
+
+def typical_rows(node: Node) -> int:
+    """Return how many rows meet each right operand of a MatMul, in a typical run."""
+    right = node.input(1)
+    shared = dims.prod(right.shape[:-2]) == 1
+    return dims.estimate(dims.prod(node.input(0).shape[:-1] if shared else node.input(0).shape[-2:-1]))
+
+
+def _contiguous_rows(node: Node, operands: Operands) -> Mapping[int, Order]:
+    a = operands.input(0)
+    return {} if 1 in (a.strides[-1], a.shape[-1]) else dense(0)(node, operands)
+
+
+def _emit(form: Format, node: Node, builder: Builder) -> None:
+    y, depth = as_matrices(node, builder.destination()), node.input(0).shape[-1]
+    a = in_whole_words(builder.input(0), depth, builder)
+    multiply(builder.expand(a, (*y.shape[:-1], depth)), Weights.matrix(node.input(1)).pack(form, builder), y, builder)
+
+
+def _offer(form: Format, node: Node, context: Context) -> Offer | str:
+    if node.input(0).dtype is not form.operand:
+        return f"its kernel is for {form.operand}, not {node.input(0).dtype}"
+    kernel = "GEMM over packed weights" if form.operand is not f32 and is_constant(node.input(1)) else "GEMM"
+    terms = {"kernel": kernel, "emit": functools.partial(_emit, form)}
+    terms |= {} if form.reads_strided_rows else {"reads": _contiguous_rows}
+    return offer_product(
+        form, Weights.matrix(node.input(1)), typical_rows(node), context.precision(node), context, **terms
+    )
+
+
+def candidate_for(form: Format) -> Candidate:
+    """Return the candidate that multiplies matrices in `form`."""
+    operator = ops.MatMul if form.operand is f32 else ByteMatMul
+    return Candidate("GEMM", (operator,), functools.partial(_offer, form), form.name)
+
+
+CANDIDATES = tuple(map(candidate_for, FORMATS))

@@ -1,0 +1,1 @@
+"""Candidates for operators that move elements, or only view them anew."""

@@ -1,0 +1,1 @@
+"""Candidates for operators that combine or search elements."""

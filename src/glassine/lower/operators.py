@@ -1,0 +1,132 @@
+"""The operators that only the back end knows. Rewrites bring them in, and kernels take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from glassine.dtypes import DType, TensorType, f32, i8, i32, u8, u16
+from glassine.ir import op
+from glassine.ir.op import INTERNAL
+from glassine.ops.nn.convolution import convolve, convolved_shape
+from glassine.ops.nn.integer import product_shape
+from glassine.ops.nn.microsoft_attention import GroupQueryAttention
+from glassine.ops.nn.window import Ints
+
+MIDDLE_BYTE = 128
+
+
+@op(domain=INTERNAL)
+def Sizes(*, dtype: DType, contents: np.ndarray) -> TensorType:
+    """A small tensor of symbolic sizes. It reads nothing: the runtime knows every symbol."""
+    return TensorType(dtype, contents.shape, contents)
+
+
+@op(domain=INTERNAL)
+def Widened(*, value: np.ndarray, to: DType) -> TensorType:
+    """A constant cast to a wider type, which is done only as it is packed."""
+    return TensorType(to, value.shape)
+
+
+Widened.reference(lambda *, value, to: value.astype(to.numpy))
+
+
+@op(domain=INTERNAL)
+def Kept(x: TensorType) -> TensorType:
+    """`x` itself, but in memory: nothing fuses across it."""
+    return x.with_shape(x.shape)
+
+
+Kept.reference(lambda x: x)
+
+
+@op(domain=INTERNAL, elementwise=True)
+def FromBits(bits: TensorType, *, dtype: DType) -> TensorType:
+    """The float32 that the bits of a 16-bit float stand for."""
+    return bits.with_dtype(f32)
+
+
+@op(domain=INTERNAL, elementwise=True)
+def ToBits(x: TensorType, *, dtype: DType, demanded: bool) -> TensorType:
+    """The bits of the nearest 16-bit float. Unless a Cast `demanded` the rounding, a reader may take x instead."""
+    return x.with_dtype(u16)
+
+
+FromBits.reference(lambda bits, *, dtype: bits.view(dtype.numpy).astype(np.float32))
+ToBits.reference(lambda x, *, dtype, demanded: x.astype(dtype.numpy).view(np.uint16))
+
+
+@op(domain=INTERNAL, dtypes={"a": (u8,), "b": (i8,)})
+def ByteMatMul(a: TensorType, b: TensorType) -> TensorType:
+    """a @ b in int32."""
+    return TensorType(i32, product_shape(a, b))
+
+
+@ByteMatMul.reference
+def _(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a.astype(float) @ b.astype(float)).astype(np.int64)
+
+
+@op(domain=INTERNAL, dtypes={"x": (u8,), "w": (i8, f32), "fill": (u8,)})
+def ByteConv(
+    x: TensorType, w: TensorType, fill: TensorType, *, group: int, auto_pad: str, dilations: Ints, pads: Ints,
+    strides: Ints,
+) -> TensorType:  # fmt: skip
+    """Convolve an image that is padded with `fill`. Depthwise weights may be float32, and then so is the result."""
+    shape = convolved_shape(x, w, None, group, auto_pad=auto_pad, dilations=dilations, pads=pads, strides=strides)
+    return TensorType(f32 if w.dtype is f32 else i32, shape)
+
+
+@ByteConv.reference
+def _(x: np.ndarray, w: np.ndarray, fill: np.ndarray, **geometry: Any) -> np.ndarray:
+    wide = w.astype(float)
+    sums = wide.sum(tuple(range(1, w.ndim))).reshape(-1, *[1] * (w.ndim - 2))
+    return (convolve(x.astype(float) - fill, wide, **geometry) + fill * sums).astype(np.int64)
+
+
+@op(domain=INTERNAL, dtypes={"x": (f32,)}, elementwise=True)
+def RoundToBytes(x: TensorType, *, zero: int, to: DType) -> TensorType:
+    """saturate(round(x) + zero)."""
+    return TensorType(to, x.shape)
+
+
+@RoundToBytes.reference
+def _(x: np.ndarray, *, zero: int, to: DType) -> Any:
+    low, high = byte_limits(to)
+    return np.fmin(np.fmax(np.rint(x) + zero, low), high).astype(to.numpy)
+
+
+def byte_limits(dtype: DType) -> tuple[int, int]:
+    """Return the least and the greatest byte of a type."""
+    return (0, 255) if dtype is u8 else (-128, 127)
+
+
+@op(domain=INTERNAL, dtypes={"x": (f32,)})
+def QuantizeRows(x: TensorType, *, factor: float, least: float) -> tuple[TensorType, TensorType]:
+    """Give round(x / step) + 128 and the step, which is factor * max |x| + least for each row."""
+    return TensorType(u8, x.shape), TensorType(f32, (*x.shape[:-1], 1))
+
+
+@QuantizeRows.reference
+def _(x: np.ndarray, *, factor: float, least: float) -> tuple[np.ndarray, np.ndarray]:
+    step = np.abs(x).max(-1, keepdims=True) * factor + least
+    return np.fmin(np.fmax(np.rint(x * (1 / step)) + MIDDLE_BYTE, 0), 255).astype(np.uint8), step
+
+
+@op(domain=INTERNAL, side_effects=True)
+def AttendInPlace(
+    q: TensorType, k: TensorType | None = None, v: TensorType | None = None, keys: TensorType | None = None,
+    values: TensorType | None = None, last: TensorType | None = None, total: TensorType | None = None,
+    cos: TensorType | None = None, sin: TensorType | None = None, positions: TensorType | None = None, *, settings: Any,
+) -> TensorType:  # fmt: skip
+    """GroupQueryAttention that writes the new tokens into the caches that it is given. Without room, it gives zeros."""
+    schema = GroupQueryAttention.schema
+    assert schema is not None and schema.infer is not None
+    return schema.infer(q, k, v, keys, values, last, total, cos, sin, positions, **dict(settings))[0]
+
+
+@AttendInPlace.reference
+def _(*inputs: Any, settings: Any) -> Any:
+    """The result alone, for checking a run: a reference may not write to its inputs."""
+    return GroupQueryAttention.kernels["cpu"](*inputs, **dict(settings))[0]

@@ -1,0 +1,158 @@
+"""The first stage: simplify the graph, and spell it in the operators that have kernels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from glassine.dtypes import Type
+from glassine.errors import GraphError, UnsupportedError
+from glassine.ir import Graph, Input, Node, clone, order
+from glassine.ir.foreign import FrameworkOp, effective_type
+from glassine.ir.order import has_side_effects
+from glassine.jit.launch import compiling_for
+from glassine.lower.auction import Context
+from glassine.lower.choice import context_for
+from glassine.lower.obstacles import not_computable, ports
+from glassine.lower.promise import Rounding
+from glassine.lower.rewrites.constants import convert_constants, view_constants, widen_constants
+from glassine.lower.rewrites.dequantize import quantized_patterns
+from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
+from glassine.lower.rewrites.narrow import in_float32
+from glassine.lower.rewrites.requantize import requantization
+from glassine.lower.rewrites.row_bytes import ROW_QUANTIZATION
+from glassine.lower.rewrites.scan import scan_as_loop
+from glassine.lower.rewrites.sizes import freeze, infer_and_guard, keep_guards, regions, unify
+from glassine.lower.settings import Settings
+from glassine.onednn.library import library
+from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
+from glassine.passes.attention import ATTENTION
+from glassine.passes.exactness import sensitive_origins
+from glassine.passes.quantize import quantizer
+from glassine.passes.weights import fold_pad_into_conv
+from glassine.rewrite import Report, RuleSet, drive, rule
+from glassine.rewrite.rules import Rule
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A graph as kernels are chosen for it."""
+
+    graph: Graph
+    settings: Settings
+    declared: tuple[Type | None, ...]
+    """The types that the model gives the inputs which are left."""
+    rounding: Rounding
+    reports: list[Report]
+    """What each round of rules did."""
+
+
+def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
+    """Return the rules that only pay on this back end, in the order in which they are tried on a node."""
+    return RuleSet(
+        view_constants,
+        widen_constants,
+        SIMPLIFY,
+        convert_constants,
+        scan_as_loop,
+        INTEGER_PRODUCTS,
+        quantized_patterns(rounding),
+        in_float32(context, rounding),
+        requantization(rounding),
+        ROW_QUANTIZATION,
+        _decomposition(context),
+    )
+
+
+def rewrite(source: Graph, settings: Settings) -> Rewritten:
+    """Return a rewritten copy of `source`, which is left as it is."""
+    if settings.backend == "onednn":
+        library()  # or it says what to install
+    own, context = RuleSet(settings.passes), context_for(settings)
+    if not len(own):
+        _refuse_unsupported(source)
+
+    def is_native(node: Node) -> bool:
+        return not isinstance(context.choose(node), str)
+
+    with compiling_for(settings.target):
+        if settings.backend == "reference":
+            return _as_it_is(source, settings, own)
+        # A failed assumption starts the run again, which side effects would not forgive. NumPy's regions check none.
+        assumes = not settings.general and not any(map(has_side_effects, source))
+        result = _simplified(source, context, own, assumes)
+        if assumes and any(node.regions and not is_native(node) for each in regions(result.graph) for node in each):
+            result = _simplified(source, context, own, False)
+        result.reports.append(Report(journal=freeze(result.graph, is_native)))
+    if not settings.strict:
+        result.reports.append(drive(result.graph, ATTENTION, reinfer=False))
+    for each in regions(result.graph):
+        keep_guards(each)
+    return result
+
+
+def _simplified(source: Graph, context: Context, own: RuleSet, assumes: bool) -> Rewritten:
+    settings = context.settings
+    graph, declared = _copy(source, settings, assumes)
+    unify(graph)
+    portable = view_constants + SIMPLIFY + (fold_pad_into_conv if settings.strict else FUSE)
+    reports = [optimize_in_place(graph, own, defaults=portable)]
+    _refuse_unsupported(graph)
+    rounding = Rounding(settings.strict, sensitive_origins(graph))
+    if settings.precision == "int8":
+        reports.append(optimize_in_place(graph, defaults=quantizer(settings.keep_f32)))
+    reports.append(optimize_in_place(graph, defaults=cpu_rules(context, rounding)))
+    unify(graph)
+    return Rewritten(graph, settings, declared, rounding, reports)
+
+
+def _as_it_is(source: Graph, settings: Settings, own: RuleSet) -> Rewritten:
+    graph, declared = _copy(source, settings, False)
+    reports = [drive(graph, own)] if len(own) else []
+    _refuse_unsupported(graph)
+    infer_and_guard(graph)
+    return Rewritten(graph, settings, declared, Rounding(), reports)
+
+
+def _copy(source: Graph, settings: Settings, assumes: bool) -> tuple[Graph, tuple[Type | None, ...]]:
+    """Return a copy and the types of its inputs. Unless it is to be general, inputs with a default become constants."""
+    graph = clone(source)[0]
+    graph.facts.optimistic = assumes
+    for value in () if settings.general else list(graph.inputs):
+        if (default := value.producer.attributes["default"]) is not None:
+            graph.replace_uses(value, graph.add_constant(default))
+            graph.erase(value.producer)
+    return graph, tuple(value.type for value in graph.inputs)
+
+
+def _decomposition(context: Context) -> Rule:
+    @rule(reach=0)
+    def decompose(node: Node) -> Any:
+        """Spell an operator with no kernel in ones that have."""
+        if node.op.decompose is None or not isinstance(context.choose(node), str):
+            return None
+        if "cpu" in node.op.kernels and (not all(x.has_shape for x in ports(node)) or not_computable(node)):
+            return None  # its parts would be NumPy steps as well
+        if "cpu" in node.op.kernels and node.symbols:
+            return None  # its parts would name its sizes anew, and the guards on them would be lost
+        return node.op.decompose(*node.inputs, **node.attributes)
+
+    return decompose
+
+
+def _refuse_unsupported(graph: Graph) -> None:
+    """Raise one error that lists every operator that cannot run."""
+    missing: Counter[str] = Counter()
+    for node in (node for each in regions(graph) for node in order(each)):
+        if node.op.has("back_edge"):
+            raise GraphError(f"{node} closes a cycle, and a graph with back edges cannot be compiled; use Loop")
+        if node.op is not Input and "cpu" not in node.op.kernels and node.op.decompose is None:
+            domain = node.attributes["domain"] if node.op is FrameworkOp else node.op.domain
+            missing[".".join(filter(None, (domain, effective_type(node))))] += 1
+    if missing:
+        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in missing.items())
+        raise UnsupportedError(
+            f"the model uses operators that glassine cannot run: {listed}\n"
+            "hint: register them with glassine.ir.op, or rewrite them with a pass"
+        )
