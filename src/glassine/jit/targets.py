@@ -13,8 +13,9 @@ from glassine.errors import OptionError
 
 SETTING = "GLASSINE_TARGET"
 
-_LEAST_CACHE, _MOST_CACHE = 1_000_000, 1_000_000
-"""Blocks for a smaller L2 would be too small to pay for their set-up, and L3 holds what spills, as on Zen 3."""
+_L1_RANGE, _L2_RANGE = (48_000, 64_000), (1_000_000, 2_000_000)
+"""The cache sizes that blocks follow. Smaller blocks would not pay for their set-up, and the next level holds what
+spills, as on Zen 3. Larger ones would leave threads too few tasks."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ class Target:
     l2_bytes: int = 1 << 20
     """A core's data caches. A baseline has typical ones."""
 
-    def cache_share(self, part: float) -> int:
-        """Return the bytes of a `part` of the cache that blocks are sized for."""
-        return int(part * min(max(self.l2_bytes, _LEAST_CACHE), _MOST_CACHE))
+    def l1_share(self, part: float) -> int:
+        """Return the bytes of a `part` of L1, for sizing a block."""
+        return int(part * min(max(self.l1_bytes, _L1_RANGE[0]), _L1_RANGE[1]))
+
+    def l2_share(self, part: float) -> int:
+        """Return the bytes of a `part` of L2, for sizing a block."""
+        return int(part * min(max(self.l2_bytes, _L2_RANGE[0]), _L2_RANGE[1]))
 
     @property
     def is_x86(self) -> bool:

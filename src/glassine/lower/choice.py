@@ -48,6 +48,8 @@ CANDIDATES: tuple[Candidate, ...] = (
     *decoding.CANDIDATES,
     recurrent.recurrent,
     *quantization.CANDIDATES,
+    *classical.CANDIDATES,
+    *perception.CANDIDATES,
     *regions.CANDIDATES,
     custom.own_kernel,
     measure.measured,

@@ -44,10 +44,10 @@ from glassine.kernels.matmul.formats.int8 import Int16
 from glassine.kernels.matmul.rows import cover, per_word, split
 from glassine.kernels.matmul.tile import ROWS, Prefetch
 
-# Parts of the cache, chosen on resnet50, ocr-det and piper.
+# Parts of L2, chosen on resnet50, ocr-det and piper.
 _BLOCK_SHARE = 0.2
 _RESIDENT_SHARE = 0.4
-_GROUP_SHARE = 0.032
+_GROUP_SHARE = 0.67  # of L1
 
 _LEAST_STREAMING_TILES, _MOST_TILES = 5, 8  # of the product, each `ROWS` of Winograd's
 
@@ -135,10 +135,10 @@ def winograd(x: In, margin: In, u: In, y: Destination, axes: tuple[Axis, ...]) -
     """
     groups, total, depth, width = u.shape
     count, points = x.shape[0] * dims.prod(axis.count for axis in axes), [axis.points for axis in axes]
-    streams = math.prod(u.shape) * u.dtype.itemsize > target().cache_share(_RESIDENT_SHARE)
-    fitting = target().cache_share(_BLOCK_SHARE) // (total * (depth + width) * u.dtype.itemsize * ROWS)
+    streams = math.prod(u.shape) * u.dtype.itemsize > target().l2_share(_RESIDENT_SHARE)
+    fitting = target().l2_share(_BLOCK_SHARE) // (total * (depth + width) * u.dtype.itemsize * ROWS)
     most = min(max(fitting, _LEAST_STREAMING_TILES if streams else 1), _MOST_TILES) * ROWS
-    fits = max(target().cache_share(_GROUP_SHARE) // (depth * width * u.dtype.itemsize), 1)
+    fits = max(target().l1_share(_GROUP_SHARE) // (depth * width * u.dtype.itemsize), 1)
     together = max(divisor for divisor in range(1, min(fits, total) + 1) if total % divisor == 0)
     blocks, transformed = dims.ceildiv(count, most), memo()
     evaluated, product = (i16, Int16()) if u.dtype is i32 else (f32, Float32())

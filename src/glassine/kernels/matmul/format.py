@@ -109,8 +109,8 @@ class Format(Tile):
     """Does what `pack` does at run time, into `[..., panel, tap, word, column]`, if the format can."""
     driver: ClassVar[Kernel[Any] | None] = None
     """Stands in for `gemm`, if the product is not one of panels."""
-    group_share: ClassVar[float] = 0.064
-    """The part of the cache that one task's panels may take. Chosen on bert-128, minilm-b16 and resnet50."""
+    group_share: ClassVar[float] = 1.33
+    """What one task's panels may take, over the size of L1. Chosen on bert-128, minilm-b16 and resnet50."""
     unpacking: ClassVar[int] = 0
     """The cycles that a vector of panels takes a task, however few its rows."""
 

@@ -20,7 +20,7 @@ from glassine.kernels.matmul.format import Packed, Work
 from glassine.kernels.matmul.rows import WORD, Rows, cover, split
 from glassine.kernels.matmul.tile import Prefetch
 
-# Parts of the cache, chosen on bert-128, minilm-b16, minilm-int8 and resnet50.
+# Parts of L2, chosen on bert-128, minilm-b16, minilm-int8 and resnet50.
 _BLOCK_SHARE = 0.2
 _RESIDENT_SHARE = 0.2
 _PASS_SHARE = 0.1
@@ -43,7 +43,7 @@ class Blocking:
     @staticmethod
     def of(a: Rows, b: Packed) -> Blocking:
         """Fit a product to the target's cache."""
-        (panels, depth, pitch), form, share = b.panels.shape[-3:], b.format, target().cache_share
+        (panels, depth, pitch), form, share = b.panels.shape[-3:], b.format, target().l2_share
         panel_bytes = max(dims.estimate(depth * pitch, _TYPICAL), 1) * WORD
         count, grain = max(dims.estimate(panels, _TYPICAL), 1), form.grain(a)
 
@@ -52,7 +52,9 @@ class Blocking:
             passes = dims.ceildiv(panel_bytes, share(_PASS_SHARE))
             pass_depth = min(dims.round_up(dims.ceildiv(depth, passes), grain), depth)
 
-        most_panels = max(1, min(share(form.group_share) * passes // panel_bytes, _GROUP_COLUMNS // b.width))
+        most_panels = max(
+            1, min(target().l1_share(form.group_share) * passes // panel_bytes, _GROUP_COLUMNS // b.width)
+        )
         groups = dims.ceildiv(count, most_panels)
 
         streams = count * panel_bytes > share(_RESIDENT_SHARE)

@@ -14,9 +14,11 @@ from glassine.ir.order import has_side_effects
 from glassine.jit.launch import compiling_for
 from glassine.lower.auction import Context
 from glassine.lower.choice import context_for
+from glassine.lower.native import classical
 from glassine.lower.obstacles import not_computable, ports
 from glassine.lower.promise import Rounding
 from glassine.lower.rewrites.constants import convert_constants, view_constants, widen_constants
+from glassine.lower.rewrites.convolutions import CONVOLUTIONS
 from glassine.lower.rewrites.dequantize import quantized_patterns
 from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
 from glassine.lower.rewrites.narrow import in_float32
@@ -61,6 +63,8 @@ def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
         in_float32(context, rounding),
         requantization(rounding),
         ROW_QUANTIZATION,
+        CONVOLUTIONS,
+        classical.RULES,
         _decomposition(context),
     )
 

@@ -58,7 +58,7 @@ class Int8(Format):
     name = precision = "int8"
     operand, sums = u8, i32
     packer = pack_quads
-    group_share = 0.026  # chosen on minilm-int8 and resnet50-int8
+    group_share = 0.54  # chosen on minilm-int8 and resnet50-int8
 
     @property
     def height(self) -> int:
