@@ -11,14 +11,16 @@ from glassine.lower.auction import Choice, Context
 from glassine.lower.candidate import Candidate
 from glassine.lower.native import (
     blockwise,
+    classical,
     custom,
     elementwise,
     generate,
     matmul,
     measure,
+    perception,
     quantization,
     recurrent,
-)  # fmt: skip
+)
 from glassine.lower.native.attention import decoding, fused
 from glassine.lower.native.convolution import algorithms, transposed
 from glassine.lower.native.movement import blocks, indexing, resize, views

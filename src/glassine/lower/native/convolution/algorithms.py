@@ -14,7 +14,8 @@ from glassine.lower.candidate import (
     Candidate,
     Offer,
 )
-from glassine.lower.native.convolution.direct import offer_depthwise, offer_gemm
+from glassine.lower.native.convolution.depthwise import offer_depthwise
+from glassine.lower.native.convolution.direct import offer_gemm
 from glassine.lower.native.convolution.problem import Convolution, unusual_weights
 from glassine.lower.native.convolution.winograd import offer_winograd
 from glassine.lower.obstacles import (

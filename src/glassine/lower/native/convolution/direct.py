@@ -1,4 +1,4 @@
-"""Convolutions as products whose rows are windows, in any number format, and depthwise ones."""
+"""Convolutions as products whose rows are windows, in any number format."""
 
 from __future__ import annotations
 
@@ -6,14 +6,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from glassine import dims
 from glassine.dtypes import f32, i8, u8
 from glassine.ir import Node
-from glassine.jit import target
 from glassine.jit.tensor import coalesce
-from glassine.kernels.convolution.depthwise import depthwise
 from glassine.kernels.convolution.patches import Patches
 from glassine.kernels.matmul.format import Format
 from glassine.kernels.matmul.gemm import launch_product
@@ -99,39 +95,3 @@ def _implicit_gemm(problem: Convolution, form: Format, weights: Weights, builder
     for _ in y.shape[1:-2]:
         b = replace(b, panels=b.panels.unsqueezed(1))
     builder.launch(launch_product(patches, b, y), problem.flops(y))
-
-
-def offer_depthwise(problem: Convolution, context: Context) -> Offer | str:
-    """Offer the kernel that takes a vector of groups at a time."""
-    if not problem.groups == problem.filters > 1 or problem.channels != 1 or problem.weights.dtype is not f32:
-        return "it is not depthwise"
-    window, weights, taps_first = problem.window, problem.weights, (*range(1, problem.weights.rank), 0)
-    # The kernel itself pads with zeros.
-    copies = any(problem.padded) and (problem.fixed_padding is None or bool(problem.fixed_padding))
-
-    def reads(node: Node, operands: Operands) -> Mapping[int, Order]:
-        return dict({} if copies else contiguous_channels(node, operands)) | (
-            {} if is_constant(weights) else {1: taps_first}
-        )
-
-    def emit(node: Node, builder: Builder) -> None:
-        x, begins = (
-            problem.with_margins(range(len(problem.taps)), builder)
-            if copies
-            else (problem.pixels(builder), window.begins)
-        )
-        if is_constant(weights):
-            (w,) = builder.packed(weights, "depthwise", lambda w: [np.ascontiguousarray(w.transpose(taps_first))])
-        else:
-            w = builder.input(1).transposed(*taps_first)
-        w, y = w.viewed_as(math.prod(problem.taps), problem.groups), problem.destination(builder)
-        builder.launch(
-            depthwise.launch(x, w, y, problem.taps, window.strides, window.dilations, begins), problem.flops(y)
-        )
-
-    vectors = problem.typical(dims.prod(window.output)) * dims.ceildiv(problem.groups, target().lanes)
-    return Offer(
-        kernel="depthwise convolution", emit=emit, cycles=vectors * math.prod(problem.taps) / 2,
-        precision="f32" if problem.image.dtype is f32 else "int8", takes_epilogue=True, reads=reads,
-        writes=channels_last, writes_gaps=True,
-    )  # fmt: skip
