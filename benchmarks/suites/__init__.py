@@ -1,4 +1,14 @@
-"""The suites. Each is a function from `Settings` to tables."""
+"""The suites. Each is a function from `Settings` to tables.
+
+To add the suite `name`, write `name.py` here with a function `name`, whose docstring is its line in `--help`. The module
+may also define:
+
+- `NAME_ROWS`, the names that `--only` takes (default: those of `workloads.EVERYTHING`);
+- `NAME_ENGINES`, the names that `--engines` takes (default: those of `engines.LIBRARIES`);
+- `SUITES`, its functions, if it has several.
+
+Every module is imported on every run, so it imports large libraries inside its functions.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

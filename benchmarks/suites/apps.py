@@ -17,6 +17,7 @@ from benchmarks.suites import Settings
 from benchmarks.table import Column, Table, ratio_column
 from benchmarks.worker import EngineError
 
+APPS_ROWS = tuple(PROGRAMS)
 TOLERANCE = 1e-3
 SPEED, ERROR = "speed", "error"
 

@@ -15,7 +15,7 @@ from benchmarks.table import Column, Table, count_column, ratio_column
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 
-OPTIMIZERS = ("glassine", "onnxslim")
+OPTIMIZE_ENGINES = ("glassine", "onnxslim")
 
 _BEFORE = "nodes before"
 _RATIOS = {"nodes": "nodes / onnxslim", "s": "time / onnxslim"}
@@ -23,7 +23,7 @@ _RATIOS = {"nodes": "nodes / onnxslim", "s": "time / onnxslim"}
 
 def optimize(settings: Settings) -> list[Table]:
     """Nodes left and time taken by load, optimize and save, against onnxslim."""
-    engines = settings.engines(OPTIMIZERS)
+    engines = settings.engines(OPTIMIZE_ENGINES)
     columns = [
         count_column(_BEFORE),
         *(count_column(f"{engine.label} nodes") for engine in engines),
@@ -41,7 +41,7 @@ def optimize(settings: Settings) -> list[Table]:
             for engine in alternating(engines, settings.rounds):
                 _optimize_once(table, row, engine, judge)
             for unit, heading in _RATIOS.items():
-                table.put_ratio(row, heading, *(table.number(row, f"{name} {unit}") for name in OPTIMIZERS))
+                table.put_ratio(row, heading, *(table.number(row, f"{name} {unit}") for name in OPTIMIZE_ENGINES))
     return [table]
 
 

@@ -64,7 +64,7 @@ _MEASURES: list[tuple[Measure, str, list[str]]] = [
 ]
 
 
-SERVER_WORKLOADS = tuple(dict.fromkeys(name for _, name, _ in _MEASURES))
+SERVER_ROWS = tuple(dict.fromkeys(name for _, name, _ in _MEASURES))
 
 
 def server(settings: Settings) -> list[Table]:

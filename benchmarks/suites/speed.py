@@ -61,6 +61,9 @@ def backends(settings: Settings) -> list[Table]:
     return [table]
 
 
+SUITES = (speed, further, quantized, executors, backends)
+
+
 def _against_peers(title: str, workloads: list[Workload], settings: Settings) -> Table:
     engines = settings.engines()
     peers = [engine.label for engine in engines if engine.is_peer]

@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks import suites
 from benchmarks.__main__ import main
+from benchmarks.catalog import find_suites
 from benchmarks.engines import Engine
 from benchmarks.judge import Judge, Verdict, relative_error
 from benchmarks.probe import Probe
@@ -129,3 +131,13 @@ def test_a_mistake_is_refused_before_any_work(mistake, model_cache):
     with pytest.raises(SystemExit, match="2"):
         main([mistake])
     assert not model_cache.exists()
+
+
+def test_a_new_file_is_a_new_suite(tmp_path, monkeypatch):
+    (tmp_path / "novel.py").write_text("NOVEL_ROWS = ['first']\ndef novel(settings): return []")
+    monkeypatch.setattr(suites, "__path__", [*suites.__path__, str(tmp_path)])
+    found = find_suites()
+    assert found["novel"].rows == ["first"]
+    assert found["further"].rows is EVERYTHING
+    assert "cosine" in found["precision"].rows
+    assert "onnxslim" in found["optimize"].engines
