@@ -28,6 +28,9 @@ class Guard:
     where: str = ""
     operands: tuple[tuple[str, Type | None], ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}" + (f" at {self.where}" if self.where else "")
+
     @property
     def violation(self) -> Dim:
         """A size that is zero exactly when the condition holds."""

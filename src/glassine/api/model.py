@@ -99,8 +99,9 @@ class Model(Observable):
         if inputs is not None:
             try:
                 return dict(zip(self._names, self._usual.call(inputs, timeout, observers)))
-            except AssumptionFailed:
-                pass
+            except AssumptionFailed as failed:
+                if self._general is None:
+                    self._general = _Variant(self._recipe.fall_back(failed), list(self.inputs), self._recipe.options)
         if self._general is None:
             self._general = _Variant(self._recipe.build(general=True).program, list(self.inputs), self._recipe.options)
         inputs = [conform(feed.get(port.name, port.default), port.type, port.name) for port in self.inputs]

@@ -32,6 +32,7 @@ from glassine.runtime.resources import note_garbage
 
 if TYPE_CHECKING:
     from glassine.lower import Rewritten
+    from glassine.runtime.failures import AssumptionFailed
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
@@ -95,6 +96,19 @@ class Recipe:
             compiled, _ = cached
         note_garbage(weights)
         return compiled
+
+    def fall_back(self, failed: AssumptionFailed) -> Program:
+        """Return the general program after a failed assumption, which is a warning unless the cache has the program."""
+        import logging
+
+        log = logging.getLogger("glassine")
+        key = self._cache_key(general=True)
+        if key is not None and (cached := key.fetch()) is not None:
+            log.info("%s; the general plan comes from the cache", failed)
+            compiled: Compiled = cached[0]
+            return compiled.program
+        log.warning("%s; compiling a general plan, once", failed)
+        return self.build(general=True).program
 
     def _cache_key(self, general: bool) -> CacheKey | None:
         if self.source.contents is None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from glassine import dims
 from glassine.dims import Symbol
 from glassine.dtypes import TensorType
 from glassine.errors import GlassineError, RunError, ShapeError
+from glassine.guards import Guard
 from glassine.jit.system import FAILURE_WORDS
 from glassine.runtime.instructions import Described
 from glassine.runtime.machine import Machine
@@ -17,15 +20,24 @@ from glassine.runtime.program import GuardFailure, LaunchFailure, SizeMismatch
 class AssumptionFailed(ShapeError):
     """The sizes of a run break an assumption of the plan. The general plan may still run them."""
 
+    def __init__(self, guard: Guard, known: Mapping[Symbol, int]) -> None:
+        super().__init__(guard, known)
+        self.guard, self.known = guard, known
+
+    def __str__(self) -> str:  # worked out only on demand, since every run of the general plan begins with this error
+        guard = self.guard
+        found = " and ".join(str(dims.substitute(side, self.known)) for side in (guard.left, guard.right))
+        return f"the plan assumes {guard}, but this run has {found}"
+
 
 def failure(machine: Machine, request: GuardFailure | LaunchFailure | SizeMismatch | None) -> GlassineError:
     """Return the error for an instruction that stopped for good."""
     r, program = machine.registers, machine.program
     if isinstance(request, GuardFailure):
         guard = request.guard
-        if guard.assumed:
-            return AssumptionFailed(f"the plan was compiled for sizes with {guard.left} {guard.relation} {guard.right}")
         known = {symbol: r[program.symbols[symbol]] for symbol in request.known}
+        if guard.assumed:
+            return AssumptionFailed(guard, known)
         return ShapeError(guard.explain(known) + _hint(machine, guard.symbols))
     if isinstance(request, LaunchFailure):
         first = r[request.register] if request.indirect else request.register
