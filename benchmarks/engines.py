@@ -27,6 +27,8 @@ class Engine:
     threads: int = 2
     options: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
+    patience: float = 600
+    """The seconds after which a call counts as hung."""
 
     @property
     def label(self) -> str:

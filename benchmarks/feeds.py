@@ -6,6 +6,8 @@ from benchmarks.engines import Feed
 
 SAMPLE_RATE = 16000
 SMALLEST_VOCABULARY = 28996
+VOCABULARY = 8192
+"""The rows of an embedding table with seeded weights."""
 
 
 def tokens(batch: int, length: int, *, padded: bool = False, types: bool = True, seed: int = 0) -> Feed:
@@ -31,6 +33,18 @@ def waveforms(batch: int, samples: int) -> Feed:
     """Voiced sound of unit variance."""
     sound = _voice(batch, samples)
     return {"input_values": sound / sound.std()}
+
+
+def features(batch: int, frames: int, width: int) -> Feed:
+    """Normalised spectral features, a row for each frame."""
+    return {"features": _pink_noise((batch, frames, width))}
+
+
+def records(batch: int, numbers: int, categories: int) -> Feed:
+    """Rows of a table: standardised numbers, and the ids of categories if it has any."""
+    random = np.random.default_rng([batch, numbers, categories])
+    feed = {"numbers": random.standard_normal((batch, numbers), np.float32)}
+    return feed | {"categories": random.integers(0, VOCABULARY, (batch, categories))} if categories else feed
 
 
 def audio_chunks(batch: int, rate: int = SAMPLE_RATE) -> Feed:

@@ -75,4 +75,5 @@ class Judge:
         return Verdict(error, f"{what} is {error:.2e}, over {self._tolerance:.2e}")
 
     def _errors(self, results: dict[str, Outputs]) -> dict[str, float]:
-        return {label: relative_error(results[label], expected) for label, expected in self._expected.items()}
+        canonical = self.workload.canonical
+        return {label: relative_error(canonical(results[label]), canonical(x)) for label, x in self._expected.items()}

@@ -16,6 +16,7 @@ Contestant = TypeVar("Contestant")
 
 ROUND_SECONDS = 0.4
 LEAST_RUNS = 3
+NUMPY_STEPS = "NumPy steps"
 
 
 def alternating(contestants: Sequence[Contestant], rounds: int) -> Iterator[Contestant]:
@@ -38,9 +39,20 @@ def admitted(table: Table, row: str, engine: Engine, verdict: Verdict, heading: 
     return engine.is_peer
 
 
-def race(table: Table, workload: Workload, engines: Sequence[Engine], rounds: int) -> None:
-    """Put each engine's milliseconds in the workload's row, under the engine's label."""
-    judge, row = Judge(workload), workload.name
+def race(
+    table: Table,
+    workload: Workload,
+    engines: Sequence[Engine],
+    rounds: int,
+    seconds: float = ROUND_SECONDS,
+    *,
+    thorough: bool = False,
+) -> None:
+    """Put each engine's milliseconds in the workload's row, under the engine's label.
+
+    A `thorough` race also checks the workload's other feeds, and counts glassine's NumPy steps.
+    """
+    judge, row = Judge(workload, variants=thorough), workload.name
     with ExitStack() as processes:
         entrants = []
         for engine in engines:
@@ -49,8 +61,10 @@ def race(table: Table, workload: Workload, engines: Sequence[Engine], rounds: in
                 worker.call(Probe.load, str(workload.path()))
                 if admitted(table, row, engine, judge.examine(worker)):
                     entrants.append((engine, worker))
+                if thorough and not engine.is_peer:
+                    table.put(row, NUMPY_STEPS, worker.call(Probe.numpy_steps))
         for engine, worker in alternating(entrants, rounds):
             with table.attempt(row, engine):
                 if not table.has_failed(row, engine.label):
-                    durations = worker.call(Probe.timings, judge.feed, ROUND_SECONDS, LEAST_RUNS)
+                    durations = worker.call(Probe.timings, judge.feed, seconds, LEAST_RUNS)
                     table.put_least(row, engine.label, 1e3 * statistics.median(durations))

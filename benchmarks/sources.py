@@ -76,6 +76,12 @@ def exported(name: str, recipe: str, *, dynamo: bool) -> ModelFile:
     return ModelFile(name, lambda target: _run_module("benchmarks.export", recipe, exporter, str(target)))
 
 
+def seeded(name: str, architecture: str, exporter: str, sizes: str) -> ModelFile:
+    """One of `benchmarks.architectures` with seeded weights, exported in a process of its own."""
+    command = "benchmarks.architectures", architecture, exporter, sizes
+    return ModelFile(name, lambda target: _run_module(*command, str(target)))
+
+
 def transformer_optimized(name: str, original: ModelFile, *, heads: int, width: int) -> ModelFile:
     """A BERT-like model after ONNX Runtime's transformer optimiser, which brings in `com.microsoft` operators."""
 

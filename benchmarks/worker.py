@@ -15,7 +15,6 @@ from benchmarks.probe import Probe
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 600
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
@@ -27,6 +26,7 @@ class Worker:
     """Calls methods of a `Probe` in a new process."""
 
     def __init__(self, engine: Engine) -> None:
+        self._patience = engine.patience
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -47,9 +47,9 @@ class Worker:
         """Run `method` there and wait for its result."""
         try:
             self._connection.send((method, arguments, keywords))
-            if not self._connection.poll(PATIENCE_SECONDS):
+            if not self._connection.poll(self._patience):
                 self._process.kill()
-                raise EngineError(f"no answer in {PATIENCE_SECONDS} s")
+                raise EngineError(f"no answer in {self._patience:g} s")
             result, problem = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import branches
-from benchmarks.engines import Feed
+from benchmarks.engines import Feed, Outputs
 from benchmarks.feeds import audio_chunks, pages, phonemes, photographs, spectrograms, tokens, waveforms
 from benchmarks.sources import ModelFile, exported, from_hub, from_wheel, statically_quantized, transformer_optimized
 
@@ -26,6 +26,8 @@ class Workload:
     """The relative L2 error allowed against ONNX Runtime."""
     unquantized: ModelFile | None = None
     """For a quantised model, the f32 one. Rounding differs between engines, so each is judged against that."""
+    canonical: Callable[[Outputs], Outputs] = list
+    """Puts results whose order is free into one order, before they are compared."""
 
     def path(self) -> Path:
         """The model's file, fetched or exported on first use."""

@@ -1,7 +1,7 @@
 """The suites. Each is a function from `Settings` to tables.
 
-To add the suite `name`, write `name.py` here with a function `name`, whose docstring is its line in `--help`. The module
-may also define:
+To add the suite `name`, write `name.py` here with a function `name`, whose docstring is its line in `--help`. The
+module may also define:
 
 - `NAME_ROWS`, the names that `--only` takes (default: those of `workloads.EVERYTHING`);
 - `NAME_ENGINES`, the names that `--engines` takes (default: those of `engines.LIBRARIES`);

@@ -3,13 +3,13 @@
 from benchmarks.exact import exact_operators
 from benchmarks.judge import Judge
 from benchmarks.probe import Probe
+from benchmarks.race import NUMPY_STEPS
 from benchmarks.suites import Settings
 from benchmarks.table import Column, Table, count_column
 from benchmarks.worker import Worker
 from benchmarks.workloads import EVERYTHING
 
 FEEDS = "feeds"
-NUMPY_STEPS = "NumPy steps"
 EXACT = "exact integer operators"
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from benchmarks.engines import Engine
 from benchmarks.probe import Probe
-from benchmarks.race import race
+from benchmarks.race import NUMPY_STEPS, ROUND_SECONDS, race
 from benchmarks.suites import Settings
-from benchmarks.table import Column, Table, ratio_column
+from benchmarks.table import Column, Table, count_column, ratio_column
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import EVERYTHING, F32, FURTHER, QUANTIZED, Workload
 
@@ -15,6 +15,7 @@ OVER_FASTER = "over the faster"
 OVER_ONEDNN = "jit over onednn"
 SHARE_OF_PEAK = "share of peak"
 
+_SURVEY_PATIENCE = 45
 _CHOICES = [{}, {"executor": "serial"}, {"executor": "dag"}, {"backend": "jit"}, {"backend": "onednn"}]
 
 
@@ -62,6 +63,20 @@ def backends(settings: Settings) -> list[Table]:
 
 
 SUITES = (speed, further, quantized, executors, backends)
+
+
+def survey(title: str, workloads: list[Workload], settings: Settings, seconds: float = ROUND_SECONDS) -> Table:
+    """Race the peers with every feed checked and NumPy steps counted. An engine that hangs soon fails its cell."""
+    engines = [replace(engine, patience=_SURVEY_PATIENCE) for engine in settings.engines()]
+    peers = [engine.label for engine in engines if engine.is_peer]
+    columns = [*(Column(engine.label) for engine in engines), ratio_column(OVER_FASTER), count_column(NUMPY_STEPS)]
+    table = Table(f"{title}, ms, {settings.conditions}", columns)
+    for workload in workloads:
+        with table.row(row := workload.name):
+            race(table, workload, engines, settings.rounds, seconds, thorough=True)
+            faster = min(filter(None, (table.number(row, peer) for peer in peers)), default=None)
+            table.put_ratio(row, OVER_FASTER, faster, table.number(row, "glassine"))
+    return table
 
 
 def _against_peers(title: str, workloads: list[Workload], settings: Settings) -> Table:

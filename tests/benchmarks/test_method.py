@@ -99,6 +99,15 @@ def test_a_process_that_dies_is_an_engine_error(tmp_path):
         worker.call(Probe.load, "model.onnx")
 
 
+def test_a_process_that_hangs_is_an_engine_error(tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("import threading; threading.Event().wait()")
+    with (
+        Worker(replace(PEER, environment={"PYTHONPATH": str(tmp_path)}, patience=0.2)) as worker,
+        pytest.raises(EngineError, match="no answer"),
+    ):
+        worker.call(Probe.load, "model.onnx")
+
+
 def test_a_mean_says_when_rows_are_missing():
     table = Table("Ratios", [ratio_column("speed-up")])
     for row, value in {"a": 1.0, "b": 4.0, "c": "failed"}.items():
