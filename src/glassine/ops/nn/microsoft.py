@@ -10,10 +10,24 @@ from glassine.dtypes import f32, i32, i64
 from glassine.errors import SchemaError
 from glassine.ir import Value
 from glassine.ir.sizes import normalize_axis
-from glassine.ops.activations import Clip, Gelu, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid
+from glassine.ops.activations import (
+    Clip,
+    Elu,
+    Gelu,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu,
+    Relu,
+    Selu,
+    Sigmoid,
+    Softplus,
+    Softsign,
+    ThresholdedRelu,
+)
 from glassine.ops.arithmetic import Equal
 from glassine.ops.common import FLOATS, require_choice, require_rank
 from glassine.ops.gather import Gather
+from glassine.ops.linalg import Gemm
 from glassine.ops.nn.checks import first
 from glassine.ops.nn.convolution import Conv
 from glassine.ops.nn.normalization import EPSILON, LayerNormalization, RMSNormalization
@@ -26,7 +40,7 @@ from glassine.ops.unary import Reciprocal, Sqrt, Tanh
 
 MICROSOFT = "com.microsoft"
 
-_SKIP_EPSILON = float(np.float32(1e-12))
+SKIP_EPSILON = float(np.float32(1e-12))
 
 _ACTIVATIONS: dict[str, Any] = {
     "": lambda x: x,
@@ -38,6 +52,16 @@ _ACTIVATIONS: dict[str, Any] = {
     "HardSigmoid": lambda x, alpha, beta: HardSigmoid(x, alpha=alpha, beta=beta),
     "Clip": Clip,
 }
+
+_GEMM_ACTIVATIONS: dict[str, Any] = {
+    op.name: op
+    for op in (Elu, HardSigmoid, HardSwish, LeakyRelu, Relu, Selu, Sigmoid, Softplus, Softsign, Tanh, ThresholdedRelu)
+} | {
+    "": lambda x: x,
+    "ScaledTanh": lambda x, alpha, beta: Tanh(x * beta) * alpha,
+    "ParametricSoftplus": lambda x, alpha, beta: Softplus(x * beta) * alpha,
+}
+"""These take their parameters by name."""
 
 
 @layer(name="Gelu", domain=MICROSOFT, dtypes={"x": FLOATS})
@@ -78,6 +102,28 @@ def FusedMatMul(
 ) -> Value:
     """alpha * a @ b, after moving a factor's first axis behind its batch axes, and swapping its last two, as asked."""
     return times(_arranged(a, transBatchA, transA) @ _arranged(b, transBatchB, transB), alpha)
+
+
+@layer(domain=MICROSOFT, dtypes={"a": FLOATS})
+def FusedGemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    """activation(Gemm(a, b, c))."""
+    require_choice("activation", activation, _GEMM_ACTIVATIONS)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    y = Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _GEMM_ACTIVATIONS[activation](y, **{name: float(x) for name, x in given.items() if x is not None})
 
 
 def _arranged(x: Value, rows_first: int, transposed: int) -> Value:
@@ -132,7 +178,7 @@ def SkipLayerNormalization(
     beta: Value | None = None,
     bias: Value | None = None,
     *,
-    epsilon: float = _SKIP_EPSILON,
+    epsilon: float = SKIP_EPSILON,
     outputs: int = 1,
 ) -> tuple[Value, ...]:
     """Normalise `x + bias + skip`. The optional outputs are its mean, 1 / its deviation, and the sum itself."""
@@ -148,7 +194,7 @@ def SkipLayerNormalization(
 
 @layer(domain=MICROSOFT, dtypes={"x": FLOATS})
 def SkipSimplifiedLayerNormalization(
-    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _SKIP_EPSILON, outputs: int = 1
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = SKIP_EPSILON, outputs: int = 1
 ) -> tuple[Value, ...]:
     """SkipLayerNormalization with the root mean square for the deviation, and zero for the mean."""
     total = plus(plus(widen(x), bias), skip)
@@ -171,7 +217,7 @@ def EmbedLayerNormalization(
     mask: Value | None = None,
     position_ids: Value | None = None,
     *,
-    epsilon: float = _SKIP_EPSILON,
+    epsilon: float = SKIP_EPSILON,
     mask_index_type: int = 1,
     outputs: int = 1,
 ) -> tuple[Value, ...]:
@@ -182,8 +228,11 @@ def EmbedLayerNormalization(
     total = plus(widen(Gather(words, ids)), Gather(places, position_ids or positions(ids, size(ids, 1))))
     total = plus(total, segments and Gather(segments, segment_ids))
     y = LayerNormalization(total, widen(gamma), beta and widen(beta), epsilon=epsilon)
+    return first((cast(y, words.dtype), text_lengths(ids, mask), cast(total, words.dtype)), outputs)
+
+
+def text_lengths(ids: Value, mask: Value | None) -> Value:
+    """Return how many tokens of each text `mask` keeps, or zeros if there is no mask."""
     if mask is None:
-        lengths = expand(constant(0, ids, i32), size(ids, 0))
-    else:
-        lengths = ReduceSum(cast(Equal(mask, 1), i32), [1], keepdims=0)
-    return first((cast(y, words.dtype), lengths, cast(total, words.dtype)), outputs)
+        return expand(constant(0, ids, i32), size(ids, 0))
+    return ReduceSum(cast(Equal(mask, 1), i32), [1], keepdims=0)

@@ -15,6 +15,7 @@ from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
 from glassine.ops.nn import attention, heads
 from glassine.ops.nn.checks import (
+    BYTES,
     divide_evenly,
     first,
     known_elements,
@@ -24,6 +25,7 @@ from glassine.ops.nn.checks import (
     require_shape,
 )
 from glassine.ops.nn.microsoft import MICROSOFT
+from glassine.ops.nn.microsoft_quantized import MatMulIntegerToFloat
 from glassine.ops.nn.normalization import RMSNormalization
 from glassine.ops.nn.spelling import cast, constant, defines, expand, layer, plus, section, size, widen
 from glassine.ops.reduce import Softmax
@@ -84,16 +86,60 @@ def Attention(
     """Self-attention with its three projections. The optional output stacks all the keys on all the values."""
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     require_rank(weights, "its weights", 2)
-    total = size(weights, 1)
-    widths = qkv_hidden_sizes or (quotient(total, 3),) * 3
+    options = num_heads, unidirectional, scale, mask_filter_value
+    return _self_attend(plus(x @ weights, bias), qkv_hidden_sizes, mask, past, attention_bias, *options, outputs)
+
+
+@layer(domain=MICROSOFT, dtypes={"x": BYTES, "weights": BYTES, "bias": FLOATS, "mask": (i32,)})
+def QAttention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int = 1,
+) -> tuple[Value, ...]:
+    """Attention whose projections multiply bytes. The rest is in floating point."""
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    require_rank(weights, "its weights", 2)
+    projected = MatMulIntegerToFloat(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _self_attend(projected, (), mask, past, None, num_heads, unidirectional, scale, mask_filter_value, outputs)
+
+
+def _self_attend(
+    projected: Value,
+    sizes: tuple[int, ...],
+    mask: Value | None,
+    past: Value | None,
+    bias: Value | None,
+    num_heads: int,
+    causal: int,
+    scale: float,
+    filter_value: float,
+    outputs: int,
+) -> tuple[Value, ...]:
+    """Attend, given queries, keys and values side by side. They have the widths `sizes`, or else equal ones."""
+    require_rank(projected, "its input", 3)
+    total = size(projected, 2)
+    widths = sizes or (quotient(total, 3),) * 3
     if len(widths) != 3 or (isinstance(total, int) and sum(widths) != total):
         raise ShapeError(f"its {total} projected features do not split into queries, keys and values")
-    projected = plus(x @ weights, bias)
     starts = (0, widths[0], widths[0] + widths[1])
     q, k, v = (heads.split_heads(section(projected, 2, at, at + n), num_heads) for at, n in zip(starts, widths))
     if past is not None:
         k, v = heads.after(Gather(past, 0), k), heads.after(Gather(past, 1), v)
-    y, _ = _attend(q, k, v, mask, attention_bias, unidirectional, scale, mask_filter_value)
+    y, _ = _attend(q, k, v, mask, bias, causal, scale, filter_value)
     return (y,) if outputs == 1 else first((y, Concat(Unsqueeze(k, [0]), Unsqueeze(v, [0]), axis=0)), outputs)
 
 

@@ -17,11 +17,12 @@ from glassine.ops.arithmetic import Add, And, GreaterOrEqual, Less, Mul, Where
 from glassine.ops.common import FLOATS, require_choice, require_least_rank, require_rank
 from glassine.ops.gather import Gather
 from glassine.ops.movement import Concat, Pad
-from glassine.ops.nn import quantization
-from glassine.ops.nn.checks import BYTES, refuse, require_count, require_dtype, require_shape
+from glassine.ops.nn import integer, quantization
+from glassine.ops.nn.checks import BYTES, first, refuse, require_count, require_dtype, require_shape
 from glassine.ops.nn.integer import MatMulInteger, by_column, by_row
-from glassine.ops.nn.microsoft import MICROSOFT
-from glassine.ops.nn.pooling import AveragePool, GlobalAveragePool
+from glassine.ops.nn.microsoft import MICROSOFT, SKIP_EPSILON, text_lengths
+from glassine.ops.nn.normalization import LayerNormalization
+from glassine.ops.nn.pooling import AveragePool, GlobalAveragePool, MaxPool
 from glassine.ops.nn.quantization import DynamicQuantizeLinear, quantized
 from glassine.ops.nn.spelling import cast, constant, defines, layer, plus, scalar, section, size, times, widen
 from glassine.ops.nn.window import Ints
@@ -119,14 +120,75 @@ def QLinearConcat(y_scale: Value, y_zero: Value, *operands: Value, axis: int) ->
     return _as_real(lambda *reals: Concat(*reals, axis=axis), y_scale, y_zero, *operands)
 
 
-def _pool(pool: Op, channels_last: int, **attributes: Any) -> Callable[[Value], Value]:
-    def pooled(x: Value) -> Value:
+@layer(domain=MICROSOFT, dtypes={"a": BYTES, "b": BYTES})
+def QLinearWhere(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    """Where on quantised tensors."""
+    return _as_real(lambda *reals: Where(condition, *reals), y_scale, y_zero, a, a_scale, a_zero, b, b_scale, b_zero)
+
+
+def _on_image(function: Callable[..., Value], channels_last: int, **attributes: Any) -> Callable[..., Value]:
+    """Adapt an operator whose first input and result are channels-first images to either order of axes."""
+
+    def adapted(x: Value, *others: Value | None) -> Value:
         if not channels_last:
-            return pool(x, **attributes)
-        y = pool(Transpose(x, perm=(0, x.rank - 1, *range(1, x.rank - 1))), **attributes)
+            return function(x, *others, **attributes)
+        require_least_rank(x, "its input", 3)
+        y = function(Transpose(x, perm=(0, x.rank - 1, *range(1, x.rank - 1))), *others, **attributes)
         return Transpose(y, perm=(0, *range(2, x.rank), 1))
 
-    return pooled
+    return adapted
+
+
+@layer(domain=MICROSOFT, dtypes={"x": BYTES, "w": BYTES})
+def QLinearConv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """The standard operator, whose image and result may be `channels_last`. The weights never are."""
+    geometry = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    convolve = _on_image(integer.QLinearConv, channels_last, group=group, kernel_shape=kernel_shape, **geometry)
+    return convolve(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias)
+
+
+@layer(domain=MICROSOFT, dtypes={"x": BYTES})
+def NhwcMaxPool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """MaxPool on a channels-last image of bytes."""
+    geometry = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    return _on_image(MaxPool, 1, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **geometry)(x)
 
 
 @layer(domain=MICROSOFT, dtypes={"x": BYTES})
@@ -134,7 +196,7 @@ def QLinearGlobalAveragePool(
     x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
 ) -> Value:
     """GlobalAveragePool on a quantised tensor."""
-    return _as_real(_pool(GlobalAveragePool, channels_last), y_scale, y_zero, x, x_scale, x_zero)
+    return _as_real(_on_image(GlobalAveragePool, channels_last), y_scale, y_zero, x, x_scale, x_zero)
 
 
 @layer(domain=MICROSOFT, dtypes={"x": BYTES})
@@ -155,7 +217,7 @@ def QLinearAveragePool(
 ) -> Value:
     """AveragePool on a quantised tensor."""
     geometry = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
-    pool = _pool(AveragePool, channels_last, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **geometry)
+    pool = _on_image(AveragePool, channels_last, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **geometry)
     return _as_real(pool, y_scale, y_zero, x, x_scale, x_zero)
 
 
@@ -208,6 +270,36 @@ def DynamicQuantizeMatMul(
     """DynamicQuantizeLinear of `a`, then MatMulIntegerToFloat."""
     a, a_scale, a_zero = DynamicQuantizeLinear(a)
     return plus(widen(MatMulInteger(a, b, a_zero, b_zero)) * (a_scale * by_column(b_scale)), bias)
+
+
+@layer(domain=MICROSOFT, dtypes={"words": BYTES} | dict.fromkeys(("ids", "segment_ids", "mask"), (i32, i64)))
+def QEmbedLayerNormalization(
+    ids: Value,
+    segment_ids: Value | None = None,
+    words: Value | None = None,
+    places: Value | None = None,
+    segments: Value | None = None,
+    gamma: Value | None = None,
+    beta: Value | None = None,
+    mask: Value | None = None,
+    *parameters: Value | None,
+    epsilon: float = SKIP_EPSILON,
+    outputs: int = 1,
+) -> tuple[Value, ...]:
+    """EmbedLayerNormalization with weights in bytes. `parameters` are their five scales, then their zero points."""
+    if len(parameters) != 10 or (segment_ids is None) != (segments is None):
+        raise SchemaError("it needs five scales and five zero points, and segment ids only with their embedding")
+    require_rank(ids, "input_ids", 2)
+
+    def real(index: int, weights: Value | None, rows: Value | None = None) -> Value:
+        if weights is None or parameters[index] is None:
+            raise SchemaError("it needs word and position embeddings, gamma and beta, and a scale for each weight")
+        return quantization.DequantizeLinear(Gather(weights, rows) if rows else weights, *parameters[index::5])
+
+    total = real(0, words, ids) + real(1, places, positions(ids, size(ids, 1)))
+    total = plus(total, segments and real(2, segments, segment_ids))
+    y = LayerNormalization(total, real(3, gamma), real(4, beta), epsilon=epsilon)
+    return first((y, text_lengths(ids, mask)), outputs)
 
 
 def _unpacked(x: Value, bits: int) -> Value:
