@@ -3,17 +3,28 @@
 A `Dim` is a plain `int` or an `Expr`. An expression is a sum of products of atoms; an atom is a `Symbol`, which stands
 for a size in [0, MAX_SIZE], or an operation that a polynomial cannot express. `a != b` only means "not known to be
 equal". Expressions have no `<`: ask `bounds` or `is_at_most`, which admit that they may not know.
+
+Equal expressions are one object (hash-consing), so a size is a DAG. Written out as a tree it may be exponentially
+larger: walk it with `operations_in`, which visits each operation once, and never by plain recursion.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypeAlias, overload
 
 MAX_SIZE = 1 << 48
+
+_LONGEST_TEXT = 120
+"""An operation whose arguments take more characters than this prints without them."""
+
+_RELAXATIONS = 4
+"""How many operations in a row `bounds` looks into. Each may double its work."""
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -22,7 +33,7 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 class Atom:
     """An indivisible factor of an expression. Its `key` identifies it and sorts it among the others."""
 
-    __slots__ = ("_hash", "high", "key", "low", "symbols")
+    __slots__ = ("__weakref__", "_hash", "high", "key", "low", "symbols")
 
     def __init__(self, key: str, low: int, high: int, symbols: tuple[Symbol, ...]) -> None:
         self.key, self.low, self.high, self.symbols = key, low, high, symbols
@@ -62,18 +73,22 @@ class Symbol(Atom):
 class Apply(Atom):
     """One of the `OPERATIONS` applied to sizes."""
 
-    __slots__ = ("arguments", "operation")
+    __slots__ = ("_text", "arguments", "depth", "estimates", "operation")
 
     def __init__(self, operation: str, arguments: Shape, low: int, high: int) -> None:
         self.operation, self.arguments = operation, arguments
         key = f"~{operation}({','.join(map(_key, arguments))})"
-        super().__init__(_interned(key), low, high, symbols_of(*arguments))
+        super().__init__(_shortened(key), low, high, symbols_of(*arguments))
+        self.depth: int = 1 + max((inner.depth for inner in _operations_of(*arguments)), default=0)
+        self.estimates: dict[int, int] = {}
+        listed = ", ".join(map(str, arguments))
+        self._text = f"{operation}({listed if len(listed) <= _LONGEST_TEXT else '...'})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Apply, (self.operation, self.arguments, self.low, self.high)
 
     def __repr__(self) -> str:
-        return f"{self.operation}({', '.join(map(str, self.arguments))})"
+        return self._text
 
 
 _Product: TypeAlias = tuple[Atom, ...]
@@ -82,22 +97,21 @@ _Product: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A polynomial that is not a constant: sorted pairs of a product of atoms and its non-zero coefficient."""
 
-    __slots__ = ("_atoms", "_bounds", "_hash", "terms")
+    __slots__ = ("__weakref__", "_bounds", "_hash", "symbols", "terms")
 
-    def __init__(self, terms: tuple[tuple[_Product, int], ...]) -> None:
-        self.terms = terms
-        self._hash = hash(terms)
-        self._atoms: frozenset[Atom] | None = None
-        self._bounds: tuple[int, int] | None = None
+    terms: tuple[tuple[_Product, int], ...]
+    symbols: tuple[Symbol, ...]
+    _hash: int
+    _bounds: tuple[int, int] | None
 
-    @property
-    def atoms(self) -> frozenset[Atom]:
-        """Every atom in this expression, those in the arguments of operations included."""
-        if self._atoms is None:
-            own = [atom for product, _ in self.terms for atom in product]
-            arguments = (argument for atom in own if isinstance(atom, Apply) for argument in atom.arguments)
-            self._atoms = frozenset(own).union(*(inner.atoms for inner in arguments if isinstance(inner, Expr)))
-        return self._atoms
+    def __new__(cls, terms: tuple[tuple[_Product, int], ...]) -> Expr:
+        self = _expressions.get(terms)
+        if self is None:
+            self = super().__new__(cls)
+            self.terms, self._hash, self._bounds = terms, hash(terms), None
+            self.symbols = tuple(dict.fromkeys(s for product, _ in terms for atom in product for s in atom.symbols))
+            _expressions[terms] = self  # threads that race here make twins, which still compare equal
+        return self
 
     @property
     def atom(self) -> Atom | None:
@@ -162,6 +176,9 @@ class Expr:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
+_expressions: weakref.WeakValueDictionary[tuple[tuple[_Product, int], ...], Expr] = weakref.WeakValueDictionary()
+
+
 def symbol(name: str, tag: str = "") -> Expr:
     """Return the size called `name`."""
     return Symbol(name, tag).dim
@@ -184,32 +201,34 @@ def fixed(dims: Iterable[Dim]) -> tuple[int, ...]:
 
 def symbols_of(*dims: Dim) -> tuple[Symbol, ...]:
     """Return the symbols that `dims` mention, each once."""
-    atoms = (atom for dim in dims if isinstance(dim, Expr) for product, _ in dim.terms for atom in product)
-    return tuple(dict.fromkeys(found for atom in atoms for found in atom.symbols))
+    return tuple(dict.fromkeys(found for dim in dims if isinstance(dim, Expr) for found in dim.symbols))
+
+
+def operations_in(dim: Dim, done: Container[Any] = ()) -> list[Apply]:
+    """Return the operations in `dim`, each once and after those in its arguments. Those `done` are not entered."""
+    found: dict[Apply, None] = {}
+    pending = _operations_of(dim)
+    while pending:
+        if (atom := pending.pop()) not in found and atom not in done:
+            found[atom] = None
+            pending += _operations_of(*atom.arguments)
+    return sorted(found, key=lambda atom: atom.depth)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
     """Return a least and a greatest value that `dim` never passes."""
     if not isinstance(dim, Expr):
         return dim, dim
-    if dim._bounds is not None:
-        return dim._bounds
-    low = high = 0
-    for product, coefficient in dim.terms:
-        ends = [coefficient, coefficient]
-        for atom in product:
-            corners = [end * limit for end in ends for limit in (atom.low, atom.high)]
-            ends = [min(corners), max(corners)]
-        low, high = low + ends[0], high + ends[1]
-    dim._bounds = low, high
-    return low, high
+    if dim._bounds is None:
+        dim._bounds = _least(dim, _RELAXATIONS), -_least(-dim, _RELAXATIONS)
+    return dim._bounds
 
 
 def is_at_most(a: Dim, b: Dim) -> bool:
     """Say whether `a <= b` is known to hold for every input."""
     if isinstance(a, int) and isinstance(b, int):
         return a <= b
-    if bounds(b - a)[0] >= 0:
+    if _least(b - a, _RELAXATIONS) >= 0:
         return True
     return any(is_at_most(part, b) for part in _parts("min", a) if part != a) or any(
         is_at_most(a, part) for part in _parts("max", b) if part != b
@@ -273,6 +292,8 @@ def if_zero(test: Dim, then: Dim, otherwise: Dim) -> Dim:
         return then
     if low > 0 or high < 0:
         return otherwise
+    if then - otherwise in (test, -test):  # they are equal where `test` is zero
+        return otherwise
     ends = (*bounds(then), *bounds(otherwise))
     return Apply("if_zero", (test, then, otherwise), min(ends), max(ends)).dim
 
@@ -305,32 +326,79 @@ OPERATIONS: dict[str, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, known: Mapping[Any, Dim]) -> Dim:
     """Return `dim` with each atom in `known` replaced, and simplified: an `int` if all its symbols are known."""
-    if not isinstance(dim, Expr) or dim.atoms.isdisjoint(known):
+    if not isinstance(dim, Expr) or not known:
         return dim
     done: dict[Atom, Dim] = {}
 
-    def of_atom(atom: Atom) -> Dim:
-        if atom in known:
-            return known[atom]
-        if not isinstance(atom, Apply):
-            return atom.dim
-        if atom not in done:
-            arguments = tuple(map(of_dim, atom.arguments))
-            result = atom.dim if arguments == atom.arguments else OPERATIONS[atom.operation](*arguments)
-            done[atom] = known.get(result.atom, result) if isinstance(result, Expr) else result
-        return done[atom]
-
     def of_dim(dim: Dim) -> Dim:
-        if not isinstance(dim, Expr) or dim.atoms.isdisjoint(known):
+        if not isinstance(dim, Expr) or not any(a in known or a in done for product, _ in dim.terms for a in product):
             return dim
-        return sum(coefficient * prod(map(of_atom, product)) for product, coefficient in dim.terms)
+        return sum(factor * prod(map(of_atom, product)) for product, factor in dim.terms)
 
+    def of_atom(atom: Atom) -> Dim:
+        return known[atom] if atom in known else done.get(atom, atom.dim)
+
+    for atom in operations_in(dim, known):
+        if (arguments := tuple(map(of_dim, atom.arguments))) != atom.arguments:
+            result = OPERATIONS[atom.operation](*arguments)
+            done[atom] = known.get(result.atom, result) if isinstance(result, Expr) else result
     return of_dim(dim)
 
 
 def estimate(dim: Dim, typical: int = 64) -> int:
     """Guess `dim` for a cost model, taking every symbol to be `typical`."""
-    return int(substitute(dim, dict.fromkeys(symbols_of(dim), typical)))  # type: ignore[arg-type]
+    if not isinstance(dim, Expr):
+        return int(dim)
+    pending = _operations_of(dim)
+    while pending:  # each operation keeps its estimates, so a size costs only what is new in it
+        atom = pending[-1]
+        if missing := [inner for inner in _operations_of(*atom.arguments) if typical not in inner.estimates]:
+            pending += missing
+        elif typical not in pending.pop().estimates:
+            arguments = (estimate(argument, typical) for argument in atom.arguments)
+            (atom.estimates[typical],) = fixed([OPERATIONS[atom.operation](*arguments)])
+    return sum(
+        factor * math.prod(atom.estimates[typical] if isinstance(atom, Apply) else typical for atom in product)
+        for product, factor in dim.terms
+    )
+
+
+def _operations_of(*dims: Dim) -> list[Apply]:
+    """Return the outermost operations in `dims`."""
+    terms = (term for dim in dims if isinstance(dim, Expr) for term in dim.terms)
+    return [atom for product, _ in terms for atom in product if isinstance(atom, Apply)]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _least(dim: Dim, budget: int) -> int:
+    """Return a lower bound of `dim`.
+
+    The ranges of its terms alone miss that `n - 8*(n // 8)` is small. So the deepest operation that is a term by itself
+    gives way to its arguments, which may then cancel against the other terms.
+    """
+    if not isinstance(dim, Expr):
+        return dim
+    low = 0
+    for product, factor in dim.terms:
+        ends = [factor, factor]
+        for atom in product:
+            corners = [end * limit for end in ends for limit in (atom.low, atom.high)]
+            ends = [min(corners), max(corners)]
+        low += ends[0]
+    linear = [(p[0], factor) for p, factor in dim.terms if len(p) == 1 and isinstance(p[0], Apply)]
+    if not budget or not linear or sum(bool(product) for product, _ in dim.terms) < 2:
+        return low
+    atom, factor = max(linear, key=lambda term: term[0].depth)
+    rest = dim - factor * atom.dim
+    match atom.operation, atom.arguments:
+        case "floordiv", (a, int(b)):  # b * (a // b) lies between a - b + 1 and a
+            return max(low, ceildiv(_least(b * rest + factor * (a - b + 1 if factor > 0 else a), budget - 1), b))
+        case "min" | "max", parts:
+            pick = min if (atom.operation == "min") == (factor > 0) else max
+            return max(low, pick(_least(rest + factor * part, budget - 1) for part in parts))
+        case "if_zero", (_, *parts):
+            return max(low, min(_least(rest + factor * part, budget - 1) for part in parts))
+    return low
 
 
 def _round_to_float(number: int) -> int:
@@ -357,7 +425,7 @@ def _key(dim: Dim) -> str:
     return "+".join("*".join((str(factor), *(atom.key for atom in product))) for product, factor in _terms(dim))
 
 
-def _interned(key: str) -> str:
+def _shortened(key: str) -> str:
     """Shorten a long key to its digest: nested operations would otherwise double it at each level."""
     if len(key) < 200:
         return key
@@ -389,6 +457,8 @@ def _divide_by_constant(a: Expr, b: int) -> Dim:
     rest = a - whole * b
     if not isinstance(rest, Expr):
         return whole
+    if rest.terms[-1][1] < 0:  # one form for the ways to round up: -(-x // b) is (x + b - 1) // b
+        return whole - floordiv(b - 1 - rest, b)
     common = math.gcd(b, *(factor for product, factor in rest.terms if product))
     rest, b = _collect((product, factor // common) for product, factor in rest.terms), b // common
     # Strided layers nest divisions: (x // m + c) // b is (x + c*m) // (m*b).

@@ -38,6 +38,11 @@ class Guard:
         return excess if self.relation == "==" else dims.maximum(excess, 0)
 
     @property
+    def always_holds(self) -> bool:
+        """Whether the condition is known to hold for every input, so that no run need check it."""
+        return self.left == self.right if self.relation == "==" else dims.is_at_most(self.left, self.right)
+
+    @property
     def symbols(self) -> tuple[dims.Symbol, ...]:
         """The symbols that the condition depends on."""
         return dims.symbols_of(self.left, self.right)

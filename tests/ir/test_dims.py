@@ -58,6 +58,13 @@ def test_simplification_bounds_and_comparisons_agree_with_integers(seed):
         (dims.maximum(n, 0), n),
         (dims.stretch(n, 1, m, n), dims.stretch(m, n)),
         (dims.stretch(n, 5), 5),
+        (-(-n // 8), dims.ceildiv(n, 8)),
+        (n + (7 - n % 7) % 7, dims.round_up(n, 7)),
+        (dims.maximum(dims.round_up(n, 16) - n, 0), -n % 16),
+        (dims.minimum(n, dims.round_up(n, 16)), n),
+        (dims.minimum(n // 2, n), n // 2),
+        (dims.maximum(dims.maximum(n, m) - n, 0), dims.maximum(n, m) - n),
+        (dims.if_zero(n - m, n, m), m),
     ],
 )
 def test_equal_sizes_have_one_form(a, b):
@@ -82,8 +89,19 @@ def test_sizes_print_as_formulas_and_survive_pickling():
     assert pickle.loads(pickle.dumps(size)) == size
 
 
+def test_equal_expressions_are_one_object():
+    size = dims.minimum(n // 3, m) * m + 1
+    assert size is 1 + m * dims.minimum(m, n // 3) is pickle.loads(pickle.dumps(size))
+
+
+def test_a_remainder_is_bounded_by_its_divisor():
+    assert dims.bounds(n % 8) == dims.bounds(-(n // 4 + m) % 8) == (0, 7)
+
+
 def test_deep_nesting_stays_cheap():
     size = n
-    for _ in range(40):
+    for _ in range(400):
         size = dims.if_zero(size - 1, size + m, size)
     assert dims.substitute(size, {n.atom: 1, m.atom: 4}) == 5
+    assert len(dims.operations_in(size)) == 400 and dims.estimate(size, 1) == 2
+    assert len(str(size)) < 200

@@ -116,7 +116,7 @@ def broadcast_to(shape: Sequence[Dim], target: Sequence[Dim], what: str = "an in
     if len(shape) > len(target):
         raise ShapeError(f"{what} has {len(shape)} axes, more than the {len(target)} that it must broadcast to")
     for size, wanted in zip(reversed(shape), reversed(target)):
-        if size != 1 and not assume_equal(size, wanted):
+        if size != 1 and (_is_usually_one(size) or not assume_equal(size, wanted)):
             problem = f"{what} has size {{}} where 1 or {{}} is needed"
             require_equal(dims.if_zero(size - 1, 0, size - wanted), 0, problem, size, wanted)
 
@@ -163,11 +163,16 @@ def complexity(dim: Dim) -> int:
 def _broadcast_pair(a: Dim, b: Dim, axis: int) -> Dim:
     if a == 1 or b == 1 or a == b:
         return b if a == 1 else a
-    if assume_equal(a, b):
+    if _is_usually_one(a) == _is_usually_one(b) and assume_equal(a, b):
         return min(a, b, key=complexity)
     clash = dims.if_zero(a - 1, 0, dims.if_zero(b - 1, 0, a - b))
     require_equal(clash, 0, f"sizes {{}} and {{}} do not broadcast on axis {axis}", a, b)
     return dims.stretch(a, b)
+
+
+def _is_usually_one(size: Dim) -> bool:
+    """Say whether `size` stays 1 as the inputs grow, like `min(1, n)`: it is there to be stretched."""
+    return dims.estimate(size, 1 << 16) == dims.estimate(size, 1 << 20) == 1
 
 
 def _is_hopeless(guard: Guard) -> bool:

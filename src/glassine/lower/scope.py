@@ -25,6 +25,7 @@ class Scope:
         """Return the scope of `graph`, which lies in this one and gets these further symbols with its inputs."""
         known = self.known | {*given, *(found for node in order(graph) for found in node.symbols)}
         live = [guard for guard in graph.guards if known.issuperset(guard.symbols + dims.symbols_of(*guard.shown))]
+        live = [guard for guard in live if not guard.always_holds]
         live.sort(key=lambda guard: not guard.assumed)  # the others may rest on the assumptions
         inner = Scope(known, tuple(live), equal := dict(self.equal))
         for guard in live:

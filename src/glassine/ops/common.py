@@ -26,6 +26,8 @@ INDICES = (i64, i32)
 BOOLEAN = (boolean,)
 IN_PLACE = ((0, 0),)
 
+_NEARBY = (1, 0.9351, 1.0708, 1.1873, 1.3111)
+
 MAX_LISTED = 1 << 16
 """The longest list of sizes, axes or amounts that a rule will spell out."""
 
@@ -78,8 +80,13 @@ def require_choice(name: str, given: Any, choices: Collection[Any]) -> None:
 
 
 def expect_at_most(a: Dim, b: Dim, typical: int = 4096) -> bool:
-    """Assume `a <= b` if that holds when every symbol is `typical`. A failed assumption costs a second plan."""
-    return dims.is_at_most(a, b) or (dims.estimate(b - a, typical) >= 0 and assume_at_most(a, b))
+    """Assume `a <= b` if that holds whenever the symbols are near `typical`. A failed assumption costs a second plan.
+
+    Several sizes are tried, since a round one alone would hide remainders and padding.
+    """
+    if dims.is_at_most(a, b):
+        return True
+    return all(dims.estimate(b - a, round(typical * ratio)) >= 0 for ratio in _NEARBY) and assume_at_most(a, b)
 
 
 def replaced(shape: dims.Shape, axis: int, *sizes: Dim) -> dims.Shape:

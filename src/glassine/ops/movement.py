@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -117,9 +118,22 @@ def _from_front(index: Dim, size: Dim) -> Dim:
         if abs(index) >= _FAR and (abs(index) > dims.MAX_SIZE or assume_at_most(size + 1, abs(index))):
             return size if index > 0 else -1
         return index + size if index < 0 else index
-    if index == size or expect_at_most(0, index):
+    # The second case counts back from the middle of a table, as `512 - n` does, and is meant for inputs that fit it.
+    if index == size or expect_at_most(0, index) or (dims.estimate(index, 16) > 0 and expect_at_most(0, index, 16)):
         return index
     return index + size if expect_at_most(index, -1) else dims.if_zero(dims.minimum(index, 0), index, index + size)
+
+
+def _fits_unless_empty(size: Dim, first: Dim, last: Dim) -> bool:
+    """Assume that a slice needs no clamping, if only an empty axis would need it.
+
+    That is so for `x[-1:]` and `x[1:]`, and for `x[:3]` on an axis that is padded to a multiple of 8.
+    """
+    if not isinstance(size, dims.Expr) or any(found.name == "?" for found in size.symbols):
+        return False  # a size that depends on data is often 0
+    least = math.gcd(*(factor for _, factor in size.terms))
+    gaps = [gap for gap in (first, last - first, size - last) if gap != size and not dims.is_at_most(0, gap)]
+    return bool(gaps) and all(dims.is_at_most(size - least, gap) for gap in gaps) and expect_at_most(least, size)
 
 
 def _axis_range(size: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
@@ -132,12 +146,12 @@ def _axis_range(size: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
         return AxisRange(first, step, dims.ceildiv(dims.maximum(first - dims.maximum(last, -1), 0), -step))
     # A bound that the model computes from sizes is meant to be in range. A constant one may be meant to clamp.
     computed_start, computed_end = isinstance(start, dims.Expr), isinstance(end, dims.Expr)
-    lows = [first] if computed_start and expect_at_most(0, first) else [first, 0]
+    if not computed_start and not computed_end and _fits_unless_empty(size, first, last):
+        return AxisRange(first, step, dims.ceildiv(last - first, step))
+    lows = [first] if computed_start and (expect_at_most(0, first) or expect_at_most(0, first, 16)) else [first, 0]
     highs = [last] if computed_end and (expect_at_most(last, size, 16) or expect_at_most(last, size)) else [last, size]
     span = dims.minimum(*(high - low for high in highs for low in lows))
-    # To drop one element clamps only on an empty axis, which is rare enough to assume away as well.
-    is_meant = computed_start or computed_end or span == size - 1
-    if not (span == size or (is_meant and expect_at_most(0, span))):
+    if not (span == size or ((computed_start or computed_end) and expect_at_most(0, span))):
         span = dims.maximum(span, 0)
     return AxisRange(dims.maximum(*lows), step, dims.ceildiv(span, step))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from glassine.dims import Apply, Atom, Dim, Expr, Symbol
+from glassine.dims import Apply, Atom, Dim, Expr, Symbol, operations_in
 from glassine.errors import GraphError, ShapeError
 from glassine.jit.compiler import Code
 from glassine.jit.launch import Resident
@@ -162,6 +162,8 @@ class Writer:
         if not isinstance(dim, Expr):
             return self.constant(int(dim))
         if dim not in self._computed:
+            for operation in operations_in(dim, self._computed):
+                self._computed[operation] = self._operation(operation)
             terms = [
                 self.fold(Opcode.MULTIPLY, [*map(self._atom, product), *self._coefficient(factor, product)])
                 for product, factor in dim.terms
@@ -199,10 +201,11 @@ class Writer:
         return [] if factor == 1 and product else [self.constant(factor)]
 
     def _atom(self, atom: Atom) -> int:
-        if atom in self._computed:
-            return self._computed[atom]
-        if not isinstance(atom, Apply):
+        if atom not in self._computed:
             raise GraphError(f'the plan needs the size "{atom}" before any input or step gives it')
+        return self._computed[atom]
+
+    def _operation(self, atom: Apply) -> int:
         operands = [self.size(argument) for argument in atom.arguments]
         if atom.operation == "if_zero":
             return self.apply(Opcode.IF_ZERO, *operands)

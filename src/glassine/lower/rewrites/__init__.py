@@ -25,7 +25,7 @@ from glassine.lower.rewrites.narrow import in_float32
 from glassine.lower.rewrites.requantize import requantization
 from glassine.lower.rewrites.row_bytes import ROW_QUANTIZATION
 from glassine.lower.rewrites.scan import scan_as_loop
-from glassine.lower.rewrites.sizes import freeze, infer_and_guard, keep_guards, regions, unify
+from glassine.lower.rewrites.sizes import count_as_range, freeze, infer_and_guard, keep_guards, regions, unify
 from glassine.lower.settings import Settings
 from glassine.onednn.library import library
 from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
@@ -100,7 +100,7 @@ def _simplified(source: Graph, context: Context, own: RuleSet, assumes: bool) ->
     settings = context.settings
     graph, declared = _copy(source, settings, assumes)
     unify(graph)
-    portable = view_constants + SIMPLIFY + (fold_pad_into_conv if settings.strict else FUSE)
+    portable = view_constants + count_as_range + SIMPLIFY + (fold_pad_into_conv if settings.strict else FUSE)
     reports = [optimize_in_place(graph, own, defaults=portable)]
     _refuse_unsupported(graph)
     rounding = Rounding(settings.strict, sensitive_origins(graph))
@@ -156,7 +156,23 @@ def _refuse_unsupported(graph: Graph) -> None:
             missing[".".join(filter(None, (domain, effective_type(node))))] += 1
     if missing:
         listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in missing.items())
-        raise UnsupportedError(
-            f"the model uses operators that glassine cannot run: {listed}\n"
-            "hint: register them with glassine.ir.op, or rewrite them with a pass"
+        hints = "".join(f"\nhint: {hint}" for hint in dict.fromkeys(map(_advice, missing)))
+        raise UnsupportedError(f"the model uses operators that glassine cannot run: {listed}{hints}")
+
+
+def _advice(operator: str) -> str:
+    """Say what to do about an operator that cannot run, given its name with its domain."""
+    domain, _, name = operator.rpartition(".")
+    if domain in ("com.microsoft.nchwc", "com.ms.internal.nhwc"):
+        return (
+            f"ONNX Runtime writes the domain {domain} when it saves a model optimised for one machine; "
+            "use the original model, or save it with ORT_ENABLE_EXTENDED in place of ORT_ENABLE_ALL"
         )
+    if domain == "com.microsoft" and name in ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"):
+        return (
+            f"{name} wraps a whole generation loop around a decoder; export the decoder, and any encoder, "
+            "as models of their own, and choose each token in Python"
+        )
+    if domain == "com.microsoft" and name in ("MoE", "QMoE"):
+        return f"{name} is a fused mixture of experts; export its router and experts in standard operators"
+    return "register them with glassine.ir.op, or rewrite them with a pass"

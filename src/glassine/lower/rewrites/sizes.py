@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from glassine import dims
+import numpy as np
+
+from glassine import dims, ops
 from glassine.dims import Atom, Dim
-from glassine.dtypes import TensorType
+from glassine.dtypes import TensorType, i64
 from glassine.guards import Guard
-from glassine.ir import Constant, Graph, Input, Node, infer, order
+from glassine.ir import Constant, Graph, Input, Node, Value, infer, order
 from glassine.ir.sizes import complexity
 from glassine.lower.obstacles import typed_regions
 from glassine.lower.operators import Sizes
-from glassine.rewrite import Rewrite
+from glassine.rewrite import Rewrite, rule
 
 _MOST_ROUNDS = 8
 
@@ -72,6 +74,18 @@ def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
         return
 
 
+@rule(ops.NonZero)
+def count_as_range(node: Node) -> Value | None:
+    """The places of a vector of ones are a Range. PyTorch spells `arange` so, which hides the size of the result."""
+    x = node.input(0)
+    if x.producer.op is not ops.ConstantOfShape or not x.has_shape or x.rank != 1:
+        return None
+    if (fill := x.producer.attributes["value"]) is None or not fill.all():
+        return None
+    count = ops.Cast(ops.Reshape(x.producer.input(0), np.zeros(0, np.int64)), to=i64)
+    return ops.Unsqueeze(ops.Range(np.array(0, np.int64), count, np.array(1, np.int64)), [0])
+
+
 def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> list[Rewrite]:
     """Replace each tensor that is known in terms of sizes by `Sizes`, so that `Shape` no longer counts as a use.
 
@@ -85,7 +99,10 @@ def freeze(graph: Graph, is_native: Callable[[Node], bool]) -> list[Rewrite]:
             journal += freeze(region, is_native)
         for value in node.outputs if node.op not in (Constant, Input, Sizes) else ():
             known = value.type
-            if isinstance(known, TensorType) and known.constant is None and known.sizes is not None and value.is_used:
+            if not isinstance(known, TensorType) or not value.is_used:
+                continue
+            # A Shape may have become constant only in the last round of `unify`, after the rules that fold it.
+            if (known.constant is None or node.op in (ops.Shape, ops.Size)) and known.sizes is not None:
                 frozen = graph.add(Node(Sizes, (), {"dtype": known.dtype, "contents": known.contents}))
                 frozen.output.type, frozen.origins = known, dict(node.origins)
                 for before in (*node.control_predecessors, *map(binders.get, dims.symbols_of(*known.sizes))):
