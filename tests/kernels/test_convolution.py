@@ -65,7 +65,7 @@ def test_a_residual_block_keeps_one_layout_and_stores_only_its_convolutions():
         return Relu(Conv(Relu(Conv(x, weights(8, 16, 1, 1))), weights(16, 8, 3, 3), pads=[1] * 4) + x)
 
     steps = check(block, IMAGES, x=f32["n", 3, "h", "w"])
-    assert len(steps) == 4  # the first one lays the input out
+    assert len(steps) == 3
 
 
 def test_deep_convolutions_are_summed_in_passes():

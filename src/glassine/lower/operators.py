@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from glassine import ops
 from glassine.dtypes import DType, TensorType, f32, i8, i32, u8, u16
 from glassine.ir import op
 from glassine.ir.op import INTERNAL
+from glassine.kernels.elementwise.formula import Call, Literal
 from glassine.ops.nn.convolution import convolve, convolved_shape
 from glassine.ops.nn.integer import product_shape
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention
@@ -83,6 +85,33 @@ def _(x: np.ndarray, w: np.ndarray, fill: np.ndarray, **geometry: Any) -> np.nda
     wide = w.astype(float)
     sums = wide.sum(tuple(range(1, w.ndim))).reshape(-1, *[1] * (w.ndim - 2))
     return (convolve(x.astype(float) - fill, wide, **geometry) + fill * sums).astype(np.int64)
+
+
+@op(domain=INTERNAL, dtypes={"x": (f32,)})
+def ExpandedConv(
+    x: TensorType, w: TensorType, bias: TensorType, expansion: TensorType, offsets: TensorType, *,
+    activation: Any, group: int, auto_pad: str, dilations: Ints, pads: Ints, strides: Ints,
+) -> TensorType:  # fmt: skip
+    """Conv(activation(Conv(x, expansion, offsets)), w, bias), pointwise and then depthwise.
+
+    The activation is the terms of a formula.
+    """
+    wide = x.with_shape((x.shape[0], group, *x.shape[2:]))
+    shape = convolved_shape(wide, w, bias, group, auto_pad=auto_pad, dilations=dilations, pads=pads, strides=strides)
+    return x.with_shape(shape)
+
+
+@ExpandedConv.reference
+def _(x: Any, w: Any, bias: Any, expansion: Any, offsets: Any, *, activation: Any, **geometry: Any) -> Any:
+    wide = np.einsum("nchw,fc->nfhw", x, expansion[:, :, 0, 0]) + offsets[:, None, None]
+    values: list[Any] = []
+    for term in activation:
+        if isinstance(term, Call):
+            arguments = (None if index is None else values[index] for index in term.arguments)
+            values.append(getattr(ops, term.function).kernels["cpu"](*arguments, **dict(term.attributes)))
+        else:
+            values.append(np.array(term.value, np.float32) if isinstance(term, Literal) else wide)
+    return ops.Conv.kernels["cpu"](values[-1], w, bias, kernel_shape=None, **geometry)
 
 
 @op(domain=INTERNAL, dtypes={"x": (f32,)}, elementwise=True)

@@ -13,7 +13,7 @@ import numpy as np
 from glassine import ops
 from glassine.dtypes import boolean
 from glassine.ir import Graph, Input, Node, Origin, Value, order
-from glassine.lower.operators import ByteConv, ByteMatMul
+from glassine.lower.operators import ByteConv, ByteMatMul, ExpandedConv
 from glassine.passes.exactness import PRODUCTS, are_whole
 from glassine.rewrite.rules import Rule
 
@@ -88,7 +88,7 @@ def _trace_sources(graph: Graph, sources: dict[Value, _Source]) -> None:
             _trace_sources(region, sources)
         if node.op is Input:
             source = sources.get(node.output, _Source.INPUT)
-        elif node.op.name in PRODUCTS or node.op in (ByteMatMul, ByteConv):
+        elif node.op.name in PRODUCTS or node.op in (ByteMatMul, ByteConv, ExpandedConv):
             source = _Source.PRODUCT
         elif node.op is ops.Gather and given[0] is _Source.CONSTANT:
             source = _Source.PRODUCT  # an embedding is a product with a one-hot row

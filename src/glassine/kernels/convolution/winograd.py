@@ -50,6 +50,7 @@ _RESIDENT_SHARE = 0.4
 _GROUP_SHARE = 0.67  # of L1
 
 _LEAST_STREAMING_TILES, _MOST_TILES = 5, 8  # of the product, each `ROWS` of Winograd's
+_LEAST_TASKS = 32
 
 
 def transform_weights(w: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
@@ -138,6 +139,8 @@ def winograd(x: In, margin: In, u: In, y: Destination, axes: tuple[Axis, ...]) -
     streams = math.prod(u.shape) * u.dtype.itemsize > target().l2_share(_RESIDENT_SHARE)
     fitting = target().l2_share(_BLOCK_SHARE) // (total * (depth + width) * u.dtype.itemsize * ROWS)
     most = min(max(fitting, _LEAST_STREAMING_TILES if streams else 1), _MOST_TILES) * ROWS
+    if not streams and isinstance(count, int):  # smaller blocks cost little here, and give more threads a task
+        most = min(most, ROWS * max(count * groups // (_LEAST_TASKS * ROWS), 2 if count > 8 * ROWS else 1))
     fits = max(target().l1_share(_GROUP_SHARE) // (depth * width * u.dtype.itemsize), 1)
     together = max(divisor for divisor in range(1, min(fits, total) + 1) if total % divisor == 0)
     blocks, transformed = dims.ceildiv(count, most), memo()

@@ -18,7 +18,7 @@ from glassine.lower.native import classical
 from glassine.lower.obstacles import not_computable, ports
 from glassine.lower.promise import Rounding
 from glassine.lower.rewrites.constants import convert_constants, view_constants, widen_constants
-from glassine.lower.rewrites.convolutions import CONVOLUTIONS
+from glassine.lower.rewrites.convolutions import convolutions
 from glassine.lower.rewrites.dequantize import quantized_patterns
 from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
 from glassine.lower.rewrites.narrow import in_float32
@@ -63,7 +63,7 @@ def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
         in_float32(context, rounding),
         requantization(rounding),
         ROW_QUANTIZATION,
-        CONVOLUTIONS,
+        convolutions(context),
         classical.RULES,
         _decomposition(context),
     )

@@ -14,9 +14,9 @@ from glassine.lower.candidate import (
     Candidate,
     Offer,
 )
-from glassine.lower.native.convolution.depthwise import offer_depthwise
 from glassine.lower.native.convolution.direct import offer_gemm
 from glassine.lower.native.convolution.problem import Convolution, unusual_weights
+from glassine.lower.native.convolution.sliding import expanded, offer_depthwise, offer_direct
 from glassine.lower.native.convolution.winograd import offer_winograd
 from glassine.lower.obstacles import (
     not_f32,
@@ -26,6 +26,7 @@ from glassine.lower.operators import ByteConv
 Algorithm = Callable[[Convolution, Context], Offer | str]
 
 _OPERATORS = {f32: ops.Conv, u8: ByteConv}
+_PLAIN = {f32: "f32", u8: "int8"}
 
 
 def _candidate(
@@ -43,10 +44,11 @@ def _candidate(
 
 ALGORITHMS = dict(
     [
-        _candidate("depthwise", offer_depthwise, "f32"),
+        *(_candidate("depthwise", offer_depthwise, name, [dtype]) for dtype, name in _PLAIN.items()),
+        *(_candidate("sliding", offer_direct, name, [dtype]) for dtype, name in _PLAIN.items()),
         *(_candidate("GEMM", functools.partial(offer_gemm, form), form.name, [form.operand]) for form in FORMATS),
         _candidate("winograd", offer_winograd),
     ]
 )
 
-CANDIDATES = tuple(ALGORITHMS)
+CANDIDATES = (*ALGORITHMS, expanded)

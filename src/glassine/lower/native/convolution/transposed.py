@@ -115,10 +115,17 @@ def _offer(node: Node, context: Context) -> Offer | str:
     alike = itertools.groupby(last, lambda phase: (phase.offsets, phase.count) if groups == 1 else phase)
     runs = [tuple(run) for _, run in alike]
     parts = [_Part(outer, run) for outer in itertools.product(*leading) for run in runs]
-    written: list[Destination] = []
+    merges = len(runs) < len(last)
+
+    @functools.cache
+    def whole(builder: Builder) -> Destination:
+        """Return what the parts are written into: the output, or a temporary if merged phases would not fit that."""
+        y = builder.destination().transposed(*channels_last(node))
+        fits = not merges or all(x.strides[-2] == x.strides[-1] * y.shape[-1] for x in y.tensors)
+        return y if fits else Destination(builder.temporary(f32, *y.shape))
 
     def destination(part: _Part, builder: Builder) -> Destination:
-        y = written[-1].viewed(lambda x: part.view(x, window.strides))
+        y = whole(builder).viewed(lambda x: part.view(x, window.strides))
         return y if bias is None else y.after("Add", builder.constant(np.tile(array_of(bias), len(part.run))))
 
     offers: dict[_Part, Offer] = {}
@@ -129,19 +136,15 @@ def _offer(node: Node, context: Context) -> Offer | str:
         if isinstance(offer := _best(problem, context), str):
             return offer
         offers[part] = offer
-    merges = len(runs) < len(last)
 
     def emit(node: Node, builder: Builder) -> None:
-        y = builder.destination().transposed(*channels_last(node))
-        is_direct = not merges or all(x.strides[-2] == x.strides[-1] * y.shape[-1] for x in y.tensors)
-        written.append(y if is_direct else Destination(builder.temporary(f32, *y.shape)))
         for part in parts:
             if part in offers:
                 offers[part].emit(node, builder)
             else:  # no tap reaches these outputs
                 builder.launch(copy_through(builder.constant(np.zeros((), np.float32)), destination(part, builder)))
-        if not is_direct:
-            builder.launch(copy_through(written[-1].y, y))
+        if whole(builder) != (y := builder.destination().transposed(*channels_last(node))):
+            builder.launch(copy_through(whole(builder).y, y))
 
     main = max(offers.values(), key=lambda offer: offer.cycles, default=Offer(kernel="constant"))
     return Offer(
