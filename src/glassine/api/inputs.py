@@ -29,14 +29,18 @@ Form: TypeAlias = tuple[str, np.dtype[Any], int, tuple[tuple[int, int], ...]]
 
 
 def forms_of(ports: Sequence[Port]) -> list[Form] | None:
-    """Return what `as_they_are` checks, if all of `ports` are numeric tensors of known rank."""
+    """Return what `as_they_are` checks, if all of `ports` are tensors of known rank."""
     forms: list[Form] = []
     for port in ports:
-        if not isinstance(port.type, TensorType) or port.type.known_shape is None or port.type.dtype is string:
+        if not isinstance(port.type, TensorType) or port.type.known_shape is None:
             return None
         fixed = tuple((axis, size) for axis, size in enumerate(port.type.shape) if isinstance(size, int))
         forms.append((port.name, port.type.dtype.numpy, port.type.rank, fixed))
     return forms
+
+
+def _holds_only_str(array: np.ndarray) -> bool:
+    return type(array.item()) is str if array.size == 1 else set(map(type, array.ravel().tolist())) <= {str}
 
 
 def as_they_are(feed: Any, forms: list[Form] | None) -> list[Any] | None:
@@ -54,6 +58,8 @@ def as_they_are(feed: Any, forms: list[Form] | None) -> list[Any] | None:
         for axis, size in fixed:
             if shape[axis] != size:
                 return None
+        if dtype.hasobject and not _holds_only_str(value):
+            return None
         inputs.append(value)
     return inputs
 
@@ -100,7 +106,8 @@ def _tensor(value: Any, expected: TensorType, name: str) -> np.ndarray:
         )
     except (ValueError, TypeError, RuntimeError, UnsupportedError) as error:
         raise InputError(f'input "{name}" must be {expected}, but it is no array: {error}') from error
-    if array.dtype == object and not all(isinstance(element, str | bytes) for element in array.flat):
+    is_plain_text = array.dtype.kind == "U" or (array.dtype == object and _holds_only_str(array))
+    if array.dtype == object and not is_plain_text and not all(isinstance(x, str | bytes) for x in array.flat):
         stranger = next(element for element in array.flat if not isinstance(element, str | bytes))
         raise InputError(f'input "{name}" must be {expected}, but it holds {type(stranger).__name__} objects')
     misfit = f'input "{name}" must be {expected}, not {found}'
@@ -112,6 +119,8 @@ def _tensor(value: Any, expected: TensorType, name: str) -> np.ndarray:
                 raise InputError(f"{misfit}: axis {axis} has size {size}, not {wanted}")
     if array.size and (found.dtype is string) != (expected.dtype is string):
         raise InputError(misfit)
+    if expected.dtype is string and is_plain_text:
+        return array.astype(object, order="C")
     if expected.dtype is string:
         texts = [text.decode(errors="replace") if isinstance(text, bytes) else str(text) for text in array.flat]
         return np.array(texts, object).reshape(array.shape)

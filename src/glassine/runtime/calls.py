@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -72,6 +72,14 @@ class OperatorCall:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """Return the outputs for these inputs. The first call rebuilds the node."""
         return evaluate(self._node, inputs)
+
+    @cached_property
+    def direct(self) -> Callable[[Any], Any] | None:
+        """The operator as a function of its one input, if that needs no checks and its result shares no memory."""
+        specialise = self.operator.op.kernels.get("direct")
+        given = self.inputs[0].type if specialise and self.inputs[0] else None
+        is_checked = isinstance(given, TensorType) and given.known_shape is not None  # by the plan's guards
+        return specialise(**self.attributes) if specialise and is_checked else None
 
     @cached_property
     def _node(self) -> Node:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock, get_ident, main_thread
 from typing import Any
@@ -16,6 +16,7 @@ from glassine.ir.interpret import checkpoint
 from glassine.jit.pool import MAX_THREADS, pool
 from glassine.runtime.arenas import address_of
 from glassine.runtime.assemble import assemble
+from glassine.runtime.calls import OperatorCall
 from glassine.runtime.dag import ThreadTeam
 from glassine.runtime.failures import failure
 from glassine.runtime.host import clock
@@ -34,6 +35,11 @@ SIGNAL_PERIOD = 100_000_000
 """How long, in nanoseconds, native code may keep the main thread from Ctrl-C."""
 
 _CANCELLED, _DEADLINE, _EPOCH, _PERIOD = map(int, (Fixed.CANCELLED, Fixed.DEADLINE, Fixed.EPOCH, Frame.PERIOD))
+_WATCHED = int(Fixed.WATCHED)
+
+
+def _direct_function(step: Step) -> Callable[[Any], Any] | None:
+    return step.function.direct if isinstance(step, PythonStep) and isinstance(step.function, OperatorCall) else None
 
 
 class Operator(Observable):
@@ -117,7 +123,16 @@ class Executor(Observable):
         self._shapes: list[Any] = [None] * len(self.plan.inputs)
         self._ports = [(i, name, program.addresses.get(name)) for i, name in enumerate(self.plan.inputs)]
         self._emptied = dict.fromkeys((*self.plan.inputs, *program.transient))
-        self._results: tuple[int, list[np.ndarray]] = (-1, [])
+        self._results: tuple[int, list[np.ndarray | str]] = (-1, [])
+        """An epoch, and for each output its view in an arena, or its name if it is one of `_new_outputs`."""
+        self._direct = {
+            position: (request, function)
+            for position, request in program.requests.items()
+            if isinstance(request, Compute) and (function := _direct_function(request.step))
+        }
+        made = (name for step in self.plan.steps if _direct_function(step) for name in step.outputs)
+        self._new_outputs = {name for name in made if self.plan.outputs.count(name or "") == 1}
+        """The outputs that each run makes anew, and that the caller gets without a copy."""
 
     @property
     def kind(self) -> str:
@@ -177,7 +192,8 @@ class Executor(Observable):
         finally:
             if inputs is not None:
                 machine.objects.update(self._emptied)
-            if self.program.transient:
+                machine.held.clear()
+            elif self.program.transient:
                 machine.drop(self.program.transient)
             if self._callbacks.passing:
                 self._callbacks.finish()
@@ -241,10 +257,13 @@ class Executor(Observable):
                     r[register] = address_of(value)
         try:
             position = lane.resume(lane.address, 0)
+            while position in self._direct and not lane.open:
+                self._compute_directly(*self._direct[position])
+                position = lane.resume(lane.address, position + 1)
             if position != FINISHED:
                 self._serve(lane, position)
             if self._results[0] == r[_EPOCH]:
-                return [view.copy() for view in self._results[1]]
+                return [objects[x] if isinstance(x, str) else x.copy() for x in self._results[1]]
             return self._collect()
         except MemoryLimitError:
             self._results = -1, []
@@ -265,13 +284,17 @@ class Executor(Observable):
     def _collect(self) -> list[Any]:
         """Give large outputs away and copy the rest. If all lie in arenas, the views serve until the epoch ends."""
         machine, names = self._machine, self.plan.outputs
-        values = [machine.read(name) for name in names]
+        values, new = [machine.read(name) for name in names], self._new_outputs
         given = {name: value for name, value in zip(names, values) if machine.can_give(name, value)}
-        size = sum(x.nbytes for name, x in zip(names, values) if isinstance(x, np.ndarray) and name not in given)
+        copied = (x for name, x in zip(names, values) if name not in given and name not in new)
+        size = sum(x.nbytes for x in copied if isinstance(x, np.ndarray))
         machine.arenas.admit(size + sum(machine.held.values()), "with its outputs")
-        if not given and all(map(machine.is_in_arena, names)):
-            self._results = machine.registers[_EPOCH], values
-        return [machine.give(name, given.pop(name)) if name in given else owned(x) for name, x in zip(names, values)]
+        if not given and all(name in new or machine.is_in_arena(name) for name in names):
+            self._results = machine.registers[_EPOCH], [name if name in new else x for name, x in zip(names, values)]
+        return [
+            machine.give(name, given.pop(name)) if name in given else x if name in new else owned(x)
+            for name, x in zip(names, values)
+        ]
 
     def _serve(self, lane: Lane, position: int) -> None:
         """Deal with the stop at `position` and with each later one, until the instructions return."""
@@ -279,6 +302,8 @@ class Executor(Observable):
         try:
             while position != FINISHED:
                 match request := requests.get(position):
+                    case Compute() if position in self._direct:
+                        self._compute_directly(*self._direct[position])
                     case Compute():
                         self._compute(request)
                     case Edge():
@@ -322,6 +347,29 @@ class Executor(Observable):
                     machine.held[arrival.name] = result.nbytes if result.base is None else 0
         if not machine.registers[Fixed.WATCHED]:  # an observer's `stop` has yet to see them
             machine.drop(request.after)
+
+    def _compute_directly(self, request: Compute, function: Callable[[Any], Any]) -> None:
+        """Do `_compute` in a microsecond or two. Anything unusual, an error included, is left to that."""
+        machine, (step, (arrival,), predicted, before, after) = self._machine, request
+        r, held, arenas = machine.registers, machine.held, machine.arenas
+        if before:
+            machine.drop(before)
+        is_over_limit = arenas.size + r[predicted] + sum(held.values()) > arenas.limit
+        if arrival is None or is_over_limit or r[_CANCELLED] or self._timeout is not None:
+            return self._compute(request)
+        try:
+            result = function(machine.read(step.inputs[0] or ""))
+        except Exception:
+            result = None
+        if result is None:
+            return self._compute(request)
+        if arrival.sizes is None:
+            machine.objects[arrival.name] = result
+        else:
+            machine.store_array(arrival, result)
+            held[arrival.name] = result.nbytes
+        if after and not r[_WATCHED]:
+            machine.drop(after)
 
     def _call_function(self, step: Step, inputs: list[Any]) -> list[Any]:
         token = checkpoint.set(self._checkpoint)

@@ -99,19 +99,26 @@ class Machine:
     def store(self, arrival: FilledSlot, value: Any, where: object) -> None:
         """Fill a slot from Python, and tell native code its sizes and where it is."""
         name, sizes = arrival
-        if sizes is not None:
-            declared = self.program.slots[name].type
-            assert isinstance(declared, TensorType)
-            value = np.asarray(value) if isinstance(value, np.generic) else value
-            if not isinstance(value, np.ndarray) or value.ndim != len(sizes) or value.dtype != declared.dtype.numpy:
-                found = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
-                raise ShapeError(f'{where}: "{name}" must be {declared}, not {"empty" if value is None else found}')
-            for register, size in zip(sizes, value.shape):
-                self.registers[register] = size
-            if name in self.program.addresses:
-                if not (value.flags.c_contiguous and value.flags.aligned):
-                    value = value.copy()
-                self.registers[self.program.addresses[name]] = address_of(value)
+        if sizes is None:
+            self.objects[name] = value
+            return
+        declared = self.program.slots[name].type
+        assert isinstance(declared, TensorType)
+        value = np.asarray(value) if isinstance(value, np.generic) else value
+        if not isinstance(value, np.ndarray) or value.ndim != len(sizes) or value.dtype != declared.dtype.numpy:
+            found = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+            raise ShapeError(f'{where}: "{name}" must be {declared}, not {"empty" if value is None else found}')
+        self.store_array(arrival, value)
+
+    def store_array(self, arrival: FilledSlot, value: np.ndarray) -> None:
+        """Do `store` for an array that is known to have the slot's dtype and rank."""
+        (name, sizes), r = arrival, self.registers
+        for register, size in zip(sizes or (), value.shape):
+            r[register] = size
+        if (address := self.program.addresses.get(name)) is not None:
+            if not ((flags := value.flags).c_contiguous and flags.aligned):
+                value = value.copy()
+            r[address] = address_of(value)
         self.objects[name] = value
 
     def drop(self, names: tuple[str, ...]) -> None:

@@ -1,5 +1,6 @@
-"""The long tail of operators, which run in NumPy: sequences, text, signals, detection, training and classical ML."""
+"""The long tail of operators: sequences, text, signals, detection, training and classical ML."""
 
+from glassine.ops.tail import lookups  # noqa: F401  (a cached plan finds its operators by name)
 from glassine.ops.tail.detection import MaxRoiPool, NonMaxSuppression, RoiAlign
 from glassine.ops.tail.features import (
     ArrayFeatureExtractor,
@@ -40,7 +41,14 @@ from glassine.ops.tail.sequences import (
     SplitToSequence,
 )
 from glassine.ops.tail.signal import DFT, STFT, BlackmanWindow, HammingWindow, HannWindow, MelWeightMatrix
-from glassine.ops.tail.strings import RegexFullMatch, StringConcat, StringNormalizer, StringSplit, TfIdfVectorizer
+from glassine.ops.tail.strings import (
+    RegexFullMatch,
+    StringConcat,
+    StringNormalizer,
+    StringSplit,
+    TfIdfVectorizer,
+    Tokenizer,
+)
 from glassine.ops.tail.training import Adagrad, Adam, Momentum, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss
 from glassine.ops.tail.trees import TreeEnsemble, TreeEnsembleClassifier, TreeEnsembleRegressor
 
@@ -53,6 +61,6 @@ __all__ = [
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "RegexFullMatch", "RoiAlign",
     "SVMClassifier", "SVMRegressor", "Scaler", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase",
     "SequenceInsert", "SequenceLength", "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat",
-    "StringNormalizer", "StringSplit", "TfIdfVectorizer", "TreeEnsemble", "TreeEnsembleClassifier",
+    "StringNormalizer", "StringSplit", "TfIdfVectorizer", "Tokenizer", "TreeEnsemble", "TreeEnsembleClassifier",
     "TreeEnsembleRegressor", "ZipMap",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from glassine.dims import Dim, Shape
 from glassine.dtypes import TensorType
+from glassine.ir import Op
 from glassine.ir.sizes import fresh, require_at_most, require_equal
 from glassine.ops.common import require_rank
 
@@ -60,3 +61,18 @@ def prepared(build: Callable[..., T]) -> Callable[..., T]:
     """Remember what `build` makes of a node's attributes, which may hold millions of numbers, from run to run."""
     cached = lru_cache(maxsize=64)(lambda attributes: build(**attributes.values))
     return wraps(build)(lambda **attributes: cached(_Attributes(attributes)))
+
+
+def direct(operator: Op) -> Callable[[Callable[..., Any]], None]:
+    """Define an operator of one input and one output by a function from its attributes to a function of the input.
+
+    Plans call that with no checks or copies around it, so it must not write to its input, and must return a value of
+    the declared type that shares no memory with anything. It is also the operator's reference.
+    """
+
+    def register(specialise: Callable[..., Any]) -> None:
+        remembered = prepared(specialise)
+        operator.kernel(specialise, device="direct")
+        operator.reference(lambda x, **attributes: remembered(**attributes)(x))
+
+    return register

@@ -21,7 +21,12 @@ _VOTES_AT_ONCE = 1 << 18
 """Rows go through in batches of about this many votes, so that memory does not grow with rows times trees."""
 
 
-@dataclass(frozen=True)
+def pairs(nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return node + 1j * value, also for an infinite value."""
+    return np.stack([nodes, values], -1).astype(np.float64).view(complex)[..., 0]
+
+
+@dataclass(frozen=True, eq=False)
 class Forest:
     """The arrays after `roots` have an entry for each node, leaves included."""
 
@@ -41,8 +46,8 @@ class Forest:
         return np.unique(self.modes[self.modes != LEAF]).tolist()
 
     def predict(self, x: np.ndarray, aggregate: str = "SUM") -> np.ndarray:
-        """Return the combined votes of the trees: [rows, targets]."""
-        x = np.atleast_2d(x)
+        """Return the combined votes of the trees: [rows, targets]. Integers are compared as f32."""
+        x = np.atleast_2d(x if x.dtype.kind == "f" else x.astype(np.float32))
         step = max(_VOTES_AT_ONCE // max(len(self.roots) * self.votes.shape[1], 1), 1)
         batches = (x[start : start + step] for start in range(0, max(len(x), 1), step))
         return np.concatenate([self._combine(self._descend(batch), aggregate) for batch in batches])
@@ -69,7 +74,7 @@ class Forest:
 
     def _test(self, mode: int, nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
         if mode == MEMBER:
-            return np.isin(nodes + 1j * values.astype(np.float64), self.members)
+            return np.isin(pairs(nodes, values), self.members)
         return _COMPARISONS[mode](values, self.splits[nodes])
 
     def _combine(self, leaves: np.ndarray, aggregate: str) -> np.ndarray:

@@ -39,6 +39,11 @@ TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 """By the name in `post_transform`, in the order that `TreeEnsemble` numbers them."""
 
 
+def paired(scores: np.ndarray, pair: str) -> np.ndarray:
+    """Give two classes a score each, if the one that they share is the second's "margin" or "probability"."""
+    return np.hstack([-scores if pair == "margin" else 1 - scores, scores]) if pair else scores
+
+
 def table(x: TensorType) -> tuple[Dim, Dim]:
     """Return the numbers of rows and features. A vector is one row."""
     if x.rank not in (1, 2):

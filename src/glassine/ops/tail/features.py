@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -12,12 +16,13 @@ from glassine.errors import RunError, SchemaError, ShapeError
 from glassine.ir import current_node, fresh, op
 from glassine.ir.sizes import broadcast_to, require_equal
 from glassine.ops.common import require_choice
-from glassine.ops.tail._common import ML, prepared
+from glassine.ops.tail._common import ML, direct, prepared
 
 Floats = tuple[float, ...]
 Ints = tuple[int, ...]
 Strings = tuple[str, ...]
 
+_MAPS_AT_ONCE = 256
 _CAST_TARGETS = {"TO_FLOAT": f32, "TO_INT64": i64, "TO_STRING": string}
 
 
@@ -173,7 +178,7 @@ def _(x: np.ndarray, *, cats_int64s: Ints, cats_strings: Strings, default_int64:
     return _translate(x, cats_strings, cats_int64s, default_int64, i64)
 
 
-def _listed(a: dict[str, Any], what: str) -> tuple[Any, DType, str]:
+def _listed(a: Mapping[str, Any], what: str) -> tuple[Any, DType, str]:
     """Return the keys or the values of a `LabelEncoder`, their dtype, and ONNX's word for that."""
     for word, dtype in (("string", string), ("int64", i64), ("float", f32)):
         if a[f"{what}_{word}s"]:
@@ -184,7 +189,7 @@ def _listed(a: dict[str, Any], what: str) -> tuple[Any, DType, str]:
     return tensor, dtype, "string" if dtype is string else "float" if dtype.is_float else "int64"
 
 
-def _label_table(a: dict[str, Any]) -> tuple[Any, Any, Any, DType]:
+def label_table(a: Mapping[str, Any]) -> tuple[Any, Any, Any, DType]:
     """Return the keys, the values, the default and the dtype of the result."""
     (keys, _, _), (values, dtype, word) = _listed(a, "keys"), _listed(a, "values")
     require_equal(len(keys), len(values), "it pairs {} keys with {} values")
@@ -209,12 +214,12 @@ def LabelEncoder(
     values_tensor: np.ndarray | None = None,
 ) -> TensorType:
     """Look each element up in a table of keys and values."""
-    return x.with_dtype(_label_table(current_node().attributes)[-1])
+    return x.with_dtype(label_table(current_node().attributes)[-1])
 
 
 @LabelEncoder.reference
 def _(x: np.ndarray, **attributes: Any) -> np.ndarray:
-    return _translate(x, *_label_table(attributes))
+    return _translate(x, *label_table(attributes))
 
 
 def _map_values(given: Type) -> DType:
@@ -263,6 +268,25 @@ def ZipMap(x: TensorType, *, classlabels_int64s: Ints = (), classlabels_strings:
     return SequenceType(MapType(string if classlabels_strings else i64, f32[()]))
 
 
-@ZipMap.reference
-def _(x: np.ndarray, *, classlabels_int64s: Ints, classlabels_strings: Strings) -> list[dict[Any, float]]:
-    return [dict(zip(classlabels_strings or classlabels_int64s, row)) for row in np.atleast_2d(x).tolist()]
+@direct(ZipMap)
+def _(*, classlabels_int64s: Ints, classlabels_strings: Strings) -> Callable[[np.ndarray], list[dict[Any, float]]]:
+    labels = classlabels_strings or classlabels_int64s
+    blank = dict.fromkeys(labels, 0.0)
+
+    def maps(x: np.ndarray) -> list[dict[Any, float]]:
+        if x.ndim == 1 or len(x) == 1:
+            return [dict(zip(labels, x.tolist()[0] if x.ndim == 2 else x.tolist()))]
+        if len(labels) == 2:
+            first, second = labels
+            return [{first: a, second: b} for a, b in zip(*x.T.tolist())]
+        # A copy of a dict needs no hashing and never grows. Blocks of rows stay in the cache while they are filled.
+        rows: list[dict[Any, float]] = []
+        for start in range(0, len(x), _MAPS_AT_ONCE):
+            scores = x[start : start + _MAPS_AT_ONCE]
+            block = list(map(dict.copy, repeat(blank, len(scores))))
+            for label, column in zip(labels, scores.T.tolist()):
+                deque(map(setitem, block, repeat(label), column), 0)
+            rows += block
+        return rows
+
+    return maps

@@ -151,12 +151,15 @@ def SVMClassifier(
     return classified(table(x)[0], labels, classes * (classes - 1) // 2 if gives_margins else classes)
 
 
-def _couple(wins: np.ndarray) -> np.ndarray:
-    """Turn the chances that class i beats class j into one probability for each class.
+def couple(chances: np.ndarray, k: int) -> np.ndarray:
+    """Turn the chances that class i beats class j, for all i < j, into one probability for each of `k` classes.
 
     This is the second method of Wu, Lin and Weng (2004), with the stopping rule that the models were fitted under.
     """
-    rows, k, _ = wins.shape
+    rows, (i, j) = len(chances), np.triu_indices(k, 1)
+    wins = np.zeros((rows, k, k))
+    wins[:, i, j] = chances.astype(np.float64).clip(1e-7, 1 - 1e-7)
+    wins[:, j, i] = 1 - wins[:, i, j]
     q = -wins * wins.transpose(0, 2, 1)
     q[:, range(k), range(k)] = (wins * wins).sum(1)
     p = np.full((rows, k), 1 / k)
@@ -190,10 +193,7 @@ def _(x: np.ndarray, *, coefficients: Floats, rho: Floats, vectors_per_class: In
     scores = sums[:, i, j - 1] + sums[:, j, i] + rho
     votes = (np.where(scores > 0, i, j)[..., None] == np.arange(k)).sum(1)
     if a["prob_a"]:
-        wins = np.zeros((len(scores), k, k))
-        wins[:, i, j] = logistic(-(scores * a["prob_a"] + a["prob_b"])).clip(1e-7, 1 - 1e-7)
-        wins[:, j, i] = 1 - wins[:, i, j]
-        scores = _couple(wins)
+        scores = couple(logistic(-(scores * a["prob_a"] + a["prob_b"])), k)
     elif k == 2:
         scores = np.hstack([-scores, scores])
     return label(labels, votes.argmax(1)), transform(scores)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,63 @@ def _(x: np.ndarray, *, pattern: str) -> np.ndarray:
     return np.array([matches(text) is not None for text in x.flat], bool).reshape(x.shape)
 
 
+@op(domain="com.microsoft", dtypes={"x": (string,)})
+def Tokenizer(
+    x: TensorType, *, mark: int, mincharnum: int, pad_value: str, separators: tuple[str, ...] = (), tokenexp: str = ""
+) -> TensorType:
+    """The tokens of each string, padded: the matches of `tokenexp`, or what lies between those of the `separators`."""
+    if x.rank not in (1, 2):
+        raise ShapeError(f"its input must have 1 or 2 axes, not {x.rank}")
+    if not separators and not tokenexp:
+        raise SchemaError("it needs either separators or a tokenexp")
+    if mincharnum < 1:
+        raise SchemaError(f"mincharnum must be at least 1, not {mincharnum}")
+    for pattern in separators or (tokenexp,):
+        _compiled(pattern)
+    return x.with_shape((*x.shape, fresh()))
+
+
+def _longest_matches(pattern: str, text: str, least: int) -> Iterator[tuple[int, int]]:
+    """Yield the spans of the leftmost longest matches with at least `least` characters. Python's are leftmost first."""
+    compiled, start = _compiled(pattern), 0
+    may_stop_early = "|" in pattern or "?" in pattern
+    while start <= len(text) and (found := compiled.search(text, start)):
+        start, end = found.span()
+        while may_stop_early and (longer := _ending_early(pattern, len(text) - end).match(text, start)):
+            end = longer.end()
+        if end - start >= least:
+            yield start, end
+        start = end if end - start >= least else start + 1
+
+
+@lru_cache(maxsize=4096)
+def _ending_early(pattern: str, left: int) -> re.Pattern[str]:
+    """Return the pattern for those matches that leave fewer than `left` characters."""
+    flags, rest = re.findall(r"(?s)^(\(\?[a-z]+\))?(.*)", _compiled(pattern).pattern)[0]
+    return re.compile(f"{flags}(?:{rest})(?!(?s:.){{{left}}})", re.ASCII)
+
+
+def _tokens(text: str, least: int, separators: tuple[str, ...], tokenexp: str) -> list[str]:
+    if separators == ("",) or (not separators and tokenexp == "."):
+        return list(text)
+    if not separators:
+        return [text[start:end] for start, end in _longest_matches(tokenexp, text, least)]
+    pieces = [text]
+    for separator in separators:
+        edges = ((piece, [0, *chain(*_longest_matches(separator, piece, 1)), len(piece)]) for piece in pieces)
+        pieces = [piece[a:b] for piece, at in edges for a, b in zip(at[::2], at[1::2]) if b - a >= least]
+    return pieces
+
+
+@Tokenizer.reference
+def _(x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Any, tokenexp: str) -> np.ndarray:
+    rows = [_tokens(text, mincharnum, separators, tokenexp) for text in x.flat]
+    if mark and any(rows):
+        rows = [["\x02", *row, "\x03"] for row in rows]
+    width = max(map(len, rows), default=0)
+    return np.array([row + [pad_value] * (width - len(row)) for row in rows], object).reshape(*x.shape, width)
+
+
 @op
 def TfIdfVectorizer(
     x: TensorType,
@@ -137,9 +195,13 @@ def _(x: np.ndarray, *, mode: str, ngram_indexes: tuple[int, ...], weights: tupl
     counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
     for n in range(max(a["min_gram_length"], 1), min(a["max_gram_length"], length) + 1):
         for step in range(1, min(a["max_skip_count"], length) + 2 if n > 1 else 2):
-            for found, row in zip(counts, rows):
-                grams = zip(*(row[k * step :] for k in range(n)))
-                np.add.at(found, [columns[gram] for gram in grams if gram in columns], 1)
+            found = [
+                start + column
+                for start, row in zip(range(0, counts.size, counts.shape[1]), rows)
+                for column in map(columns.get, zip(*(row[k * step :] for k in range(n))))
+                if column is not None
+            ]
+            np.add.at(counts.reshape(-1), np.array(found, np.intp), np.float32(1))
     if mode == "IDF":
         counts = np.minimum(counts, 1)
     if mode != "TF" and weights:

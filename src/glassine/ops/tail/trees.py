@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from glassine.ir import current_node, op
 from glassine.ir.sizes import require_at_most, require_equal
 from glassine.ops.common import require_choice
 from glassine.ops.tail._common import ML, prepared
-from glassine.ops.tail._forest import AGGREGATES, LEAF, MEMBER, MODES, Forest
-from glassine.ops.tail._scores import TRANSFORMS, classified, label, table
+from glassine.ops.tail._forest import AGGREGATES, LEAF, MEMBER, MODES, Forest, pairs
+from glassine.ops.tail._scores import TRANSFORMS, classified, label, paired, table
 
 Floats = tuple[float, ...]
 Ints = tuple[int, ...]
@@ -36,7 +37,7 @@ def _ballots(nodes: int, targets: int, leaves: np.ndarray, ids: Any, weights: An
     return votes, has_vote
 
 
-def _numbers(a: dict[str, Any], name: str) -> np.ndarray:
+def _numbers(a: Mapping[str, Any], name: str) -> np.ndarray:
     """Return an attribute that is either a list of floats or, for more precision, a tensor."""
     tensor = a[f"{name}_as_tensor"]
     return np.array(a[name] if tensor is None else tensor, np.float64).ravel()
@@ -66,7 +67,7 @@ def _forest(**a: Any) -> Forest:
     # Each set ends with a NaN.
     listed = np.array(() if a["membership_values"] is None else a["membership_values"], np.float64)
     ends = np.isnan(listed)
-    members = np.flatnonzero(modes == MEMBER)[ends.cumsum()[~ends]] + 1j * listed[~ends]
+    members = pairs(np.flatnonzero(modes == MEMBER)[ends.cumsum()[~ends]], listed[~ends])
     targets = a["n_targets"] or max(a["leaf_targetids"]) + 1
     return Forest(
         _indices(a["tree_roots"], branches, "node"),
@@ -118,14 +119,25 @@ def _(x: np.ndarray, **a: Any) -> np.ndarray:
 def _listed_forest(**a: Any) -> Forest:
     """Build the forest of a classifier or a regressor, which name each node by its tree and its number in that."""
     kind = "class" if "class_ids" in a else "target"
-    trees = a["nodes_treeids"]
-    places = {name: place for place, name in enumerate(zip(trees, a["nodes_nodeids"], strict=True))}
+    trees, numbers = np.array(a["nodes_treeids"], np.int64), np.array(a["nodes_nodeids"], np.int64)
+    for name in ("nodeids", "modes", "featureids", "truenodeids", "falsenodeids"):
+        require_equal(len(trees), len(a[f"nodes_{name}"]), "its lists describe {} and {} nodes")
+    for listed in (splits := _numbers(a, "nodes_values"), a["nodes_missing_value_tracks_true"] or trees):
+        require_equal(len(trees), len(listed), "its lists describe {} and {} nodes")
+    if not len(trees):
+        raise SchemaError("it has no trees")
     for mode in dict.fromkeys(a["nodes_modes"]):
         require_choice("a node's mode", mode, (*MODES[:MEMBER], "LEAF"))
-    modes = np.array([MODES.index(mode) for mode in a["nodes_modes"]], np.uint8)
+    codes = {mode: code for code, mode in enumerate(MODES)}
+    modes = np.fromiter(map(codes.__getitem__, a["nodes_modes"]), np.uint8, len(trees))
+    by_name = np.argsort(names := pairs(trees, numbers), kind="stable")
+    names = names[by_name]
 
-    def find(tree_ids: Ints, node_ids: Ints) -> np.ndarray:
-        return np.array([places.get(name, -1) for name in zip(tree_ids, node_ids, strict=True)], np.intp)
+    def find(tree_ids: Any, node_ids: Ints) -> np.ndarray:
+        require_equal(len(tree_ids), len(node_ids), "it lists {} trees for {} nodes")
+        wanted = pairs(np.asarray(tree_ids, np.int64), np.array(node_ids, np.int64))
+        at = np.searchsorted(names, wanted, "right") - 1
+        return np.where(names[at] == wanted, by_name[at], -1)
 
     children = np.stack([find(trees, a["nodes_falsenodeids"]), find(trees, a["nodes_truenodeids"])], 1)
     leaves = find(a[f"{kind}_treeids"], a[f"{kind}_nodeids"])
@@ -137,7 +149,7 @@ def _listed_forest(**a: Any) -> Forest:
         np.unique(trees, return_index=True)[1],
         modes,
         _indices(np.where(modes == LEAF, 0, a["nodes_featureids"]), np.inf, "feature"),
-        _numbers(a, "nodes_values"),
+        splits,
         children,
         np.array(a["nodes_missing_value_tracks_true"] or [0] * len(trees), bool),
         *_ballots(len(trees), targets, leaves, a[f"{kind}_ids"], _numbers(a, f"{kind}_weights")),
@@ -156,9 +168,42 @@ def _listed_type(x: TensorType) -> tuple[Dim, int]:
     return _rows(x, forest), targets
 
 
-def _base(a: dict[str, Any]) -> np.ndarray:
+def forest_of(attributes: Mapping[str, Any]) -> Forest:
+    """Return the forest of any of the three operators."""
+    return (_forest if "tree_roots" in attributes else _listed_forest)(**attributes)
+
+
+def base_values(a: Mapping[str, Any]) -> np.ndarray:
+    """Return the base value of each target of a classifier or a regressor."""
     values = _numbers(a, "base_values")
-    return values if values.size else np.zeros(1)
+    return np.zeros(forest_of(a).votes.shape[1]) + (values if values.size else 0)
+
+
+class TwoClasses(NamedTuple):
+    """How to read the scores of two classes, if the trees vote for only one of them."""
+
+    base: np.ndarray
+    """The base value of each raw score. If there is a `pair`, there is only one."""
+    pair: str
+    transform: str
+    column: int
+    cut: float
+    """The label is the second where the raw score in `column` is above this."""
+
+
+def two_classes(a: Mapping[str, Any]) -> TwoClasses | None:
+    """Return what ONNX Runtime makes of such a classifier, which ONNX leaves open, or `None` for any other."""
+    forest, transform, given = forest_of(a), a["post_transform"], _numbers(a, "base_values")
+    if forest.votes.shape[1] != 2 or forest.has_vote.any(0).all():
+        return None
+    is_probability = bool((forest.votes >= 0).all())
+    cut = 0.5 * is_probability
+    if forest.has_vote[:, 1].any():
+        return TwoClasses(given if len(given) == 2 else np.zeros(2), "", transform, 1, cut)
+    if len(given) == 2:
+        return TwoClasses(np.array([given[0], 0.0]), "", transform, 0, cut)
+    pair = "probability" if is_probability and transform != "LOGISTIC" else "margin"
+    return TwoClasses(base_values(a)[:1], pair, "NONE" if "SOFTMAX" in transform else transform, 0, cut)
 
 
 @op(domain=ML)
@@ -194,7 +239,7 @@ def TreeEnsembleRegressor(
 
 @TreeEnsembleRegressor.reference
 def _(x: np.ndarray, **a: Any) -> np.ndarray:
-    return TRANSFORMS[a["post_transform"]](_listed_forest(**a).predict(x, a["aggregate_function"]) + _base(a))
+    return TRANSFORMS[a["post_transform"]](_listed_forest(**a).predict(x, a["aggregate_function"]) + base_values(a))
 
 
 @op(domain=ML)
@@ -235,11 +280,10 @@ def TreeEnsembleClassifier(
 def _(x: np.ndarray, **a: Any) -> tuple[np.ndarray, np.ndarray]:
     forest, labels = _listed_forest(**a), a["classlabels_strings"] or a["classlabels_int64s"]
     scores = forest.predict(x)
-    if len(labels) == 2 and not forest.has_vote.any(0).all():
-        shared = scores.sum(1, keepdims=True) + _base(a)[-1]
-        is_probability = a["post_transform"] in ("NONE", "PROBIT") and (forest.votes >= 0).all()
-        scores = np.hstack([1 - shared if is_probability else -shared, shared])
-    else:
-        scores = scores + _base(a)
+    if (two := two_classes(a)) is not None:
+        scores = scores[:, : len(two.base)] + two.base
+        is_second = scores[:, two.column].astype(np.float32) > two.cut
+        return label(labels, is_second), TRANSFORMS[two.transform](paired(scores, two.pair))
+    scores = scores + base_values(a)
     # Ties are common in a forest, and must not hang on digits that the scores do not show.
     return label(labels, scores.astype(np.float32).argmax(1)), TRANSFORMS[a["post_transform"]](scores)

@@ -1,0 +1,1 @@
+"""Kernels of classical machine learning: trees, scores, support vectors and lookups."""
