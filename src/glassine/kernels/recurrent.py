@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +26,13 @@ from glassine.jit import (  # fmt: skip
     target,
     when,
 )
+from glassine.jit.numbers import Index
 from glassine.kernels.elementwise.functions import FUNCTIONS
 from glassine.kernels.matmul.formats import Float32
 from glassine.kernels.matmul.rows import split
 from glassine.kernels.matmul.tile import ROWS
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[..., Number]] = {
     "relu": FUNCTIONS["Relu"],
     "tanh": FUNCTIONS["Tanh"],
     "sigmoid": FUNCTIONS["Sigmoid"],
@@ -58,7 +60,7 @@ class Cell:
     def apply(self, which: int, x: Number, clipped: bool = True) -> Number:
         """Apply one of the cell's functions."""
         name, parameters = self.functions[which]
-        function: Any = ACTIVATIONS[name]
+        function = ACTIVATIONS[name]
         return function(clamp(x, -self.clip, self.clip) if clipped and self.clip is not None else x, *parameters)
 
 
@@ -79,7 +81,7 @@ def recur(
     for way, block in parallel(ways, blocks, cost=steps * gates * units * units // target().lanes):
         first, height = split(batch, blocks, block)
 
-        def multiply(a: Tensor, gate: int, count: int, way: Any = way, height: Any = height) -> None:
+        def multiply(a: Tensor, gate: int, count: int, way: Index = way, height: Index = height) -> None:
             b = r[way].sliced(0, gate, count).viewed_as(count * panels, units, width)
             c = carried.sliced(1, gate, count).viewed_as(ROWS, count * panels, width)
             Float32().multiply(a, height, b, c.transposed(1, 0, 2))
@@ -95,7 +97,9 @@ def recur(
         for tick in loop(steps):
             t = select((number(way) > 0) | cell.reverse, steps - 1 - number(tick), tick)
 
-            def parts(i: Any, gate: int, j: Lanes, t: Any = t, way: Any = way, first: Any = first) -> Any:
+            def parts(
+                i: Index, gate: int, j: Lanes, t: Index = t, way: Index = way, first: Index = first
+            ) -> tuple[Number, Number]:
                 return projected[t, first + i, way, gate, j], carried[i, gate, j] + bias[way, gate, j]
 
             multiply(states[0], 0, 2 if resets_first else gates)

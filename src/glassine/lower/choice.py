@@ -24,7 +24,7 @@ from glassine.lower.native import (
 from glassine.lower.native.attention import decoding, fused
 from glassine.lower.native.convolution import algorithms, transposed
 from glassine.lower.native.movement import blocks, indexing, resize, views
-from glassine.lower.native.reduction import pooling, reduce, search
+from glassine.lower.native.reduction import pooling, products, reduce, search
 from glassine.lower.obstacles import typed_regions
 from glassine.lower.onednn import primitives
 from glassine.lower.operators import Sizes, Widened
@@ -43,6 +43,7 @@ CANDIDATES: tuple[Candidate, ...] = (
     *search.CANDIDATES,
     pooling.pooling,
     *matmul.CANDIDATES,
+    products.product,
     *blockwise.CANDIDATES,
     *algorithms.CANDIDATES,
     transposed.by_phases,

@@ -18,6 +18,7 @@ from glassine.passes import (
     folding,
     movement,
     normalization,
+    sequences,
     sizes,
     weights,
 )
@@ -49,6 +50,7 @@ SIMPLIFY = RuleSet(
     movement.pick_from_concat,
     algebra.cancel_negations,
     algebra.merge_clips,
+    sequences.SEQUENCES,
 )
 """Passes that remove work and round nothing differently."""
 

@@ -111,7 +111,7 @@ def attend_to_cache(
 ) -> None:  # fmt: skip
     """y = softmax(scale · q kᵀ) v over the last `window` keys, or over all if that is not positive."""
     count, tokens, heads, width = q.shape
-    sharing: Any = heads // keys.shape[1]
+    (sharing,) = dims.fixed([heads // keys.shape[1]])
     most = target().registers // 8
     together = max(n for n in range(1, most + 1) if sharing % n == 0)
     queries, scores = scratch(f32, together, width), scratch(f32, together, keys.shape[2] + _KEYS)
@@ -134,7 +134,7 @@ def attend_to_cache(
 
 def _score(queries: Tensor, k: Tensor, v: Tensor, scores: Tensor, scale: float) -> None:
     """scores[i, key] = scale · queries[i] · k[key]. A last, partial set of keys repeats its last one."""
-    rows: Any = queries.shape[0]
+    rows: int = queries.shape[0]
     for key in loop(0, k.shape[0], _KEYS):
         lines = [k[at_most(key + n, k.shape[0] - 1)] for n in range(_KEYS)]
         for line in loop(0, _KEYS * k.shape[1], _LINE):  # a layer's cache has left L2 since the last token
@@ -184,7 +184,7 @@ def _softmax(scores: Tensor, softcap: float) -> None:
 
 def _weigh(weights: Tensor, v: Tensor, y: Tensor) -> None:
     """y[i] = Σ weights[i, key] · v[key]."""
-    rows: Any = y.shape[0]
+    rows: int = y.shape[0]
     for j in lanes(v.shape[1], width=_VECTORS * target().lanes):
         sums = [accumulator(0.0, width=j.width) for _ in range(rows)]
         for key in loop(v.shape[0]):

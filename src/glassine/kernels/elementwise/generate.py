@@ -12,6 +12,7 @@ from glassine.jit import (
     Number,
     Out,
     Tensor,
+    accumulator,
     at_least,
     ceil,
     clamp,
@@ -19,12 +20,18 @@ from glassine.jit import (
     kernel,
     lanes,
     log,
+    loop,
+    maximum,
     number,
+    parallel,
+    scratch,
     select,
     sqrt,
+    variable,
 )
+from glassine.jit.control import forever
 from glassine.jit.emitter import emitter
-from glassine.jit.math import INFINITY, polynomial
+from glassine.jit.math import INFINITY, exp_of_negative, polynomial
 from glassine.jit.numbers import llvm_type
 from glassine.jit.tensor import dense_strides
 from glassine.kernels.elementwise.formula import Destination
@@ -99,6 +106,46 @@ def draw(key: In, y: Destination, normal: bool, shift: float, scale: float) -> N
         for j in lanes(count):
             word = _split_mix(key[0], (j + first).indices)
             y[*row, j + start] = (_normal if normal else _uniform)(word) * scale + shift
+
+
+def _fraction(word: Number) -> Number:
+    return (word >> 11).to(i64).to(f64) * 2.0**-53  # type: ignore[no-any-return]
+
+
+@kernel
+def toss(key: In, p: In, y: Out) -> None:
+    """y = 1 with probability p, else 0. Both are dense vectors."""
+    for _, start, count in spans(y.shape, 30):
+        for j in lanes(count):
+            y[j + start] = _fraction(_split_mix(key[0], (j + start).indices)) < p[j + start].to(f64)
+
+
+@kernel
+def draw_classes(key: In, logits: In, y: Out) -> None:
+    """Each row of y = classes drawn with the probabilities softmax(logits), by bisecting their running totals."""
+    (rows, classes), samples = logits.shape, y.shape[1]
+    totals = scratch(f64, classes)
+    for row in parallel(rows, cost=6 * classes + 100 * samples):
+        greatest = accumulator(-INFINITY, logits.dtype)
+        for j in lanes(classes):
+            greatest.set(maximum(greatest, logits[row, j]))
+        peak, total = greatest.max(), variable(0.0, f64)
+        fail_if(~(abs(peak) < INFINITY), "the greatest logit of each row must be finite")
+        for j in lanes(classes):
+            totals[j] = exp_of_negative(logits[row, j] - peak).to(f64)
+        for i in loop(classes):
+            total += totals[i]
+            totals[i] = total
+        for sample in loop(samples):
+            drawn = _fraction(_split_mix(key[0], number(row * samples + sample))) * total
+            low, high = variable(0), variable(classes - 1)
+            with forever() as leave:
+                leave(low >= high)
+                middle = (low + high) >> 1
+                is_past = totals[middle] > drawn
+                low.set(select(is_past, low, middle + 1))
+                high.set(select(is_past, middle, high))
+            y[row, sample] = low
 
 
 @kernel

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from glassine.dims import Dim
-from glassine.dtypes import i64
+from glassine.dtypes import boolean, i64
 from glassine.jit import In, Number, Out, Tensor, fail_if, kernel, lanes, select, when
+from glassine.jit.math import any_lane
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.reduction.reduce import COMBINE
 from glassine.kernels.traversal import Position, nested, spans
+
+_LOGICAL = {"add": operator.or_, "max": operator.or_, "mul": operator.and_, "min": operator.and_}
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Lookup:
         """Return how many elements into the data the indices `at` lead. A negative one counts from the end."""
         index = self.indices[at].to(i64)
         outside = (index < -self.size) | (index >= self.size)
-        with when(outside.any()):
+        with when(any_lane(outside)):
             culprit = select(outside, index, -(2**63)).max()
             message = f"index {{}} is out of range for axis {self.axis}, which has size {{}}"
             fail_if(outside.any(), message, culprit, self.size)
@@ -64,7 +68,8 @@ def scatter(updates: In, lookups: tuple[Lookup, ...], y: Out, how: str) -> None:
     # The lanes of a vector must go to different places.
     y, by_rows = _shiftable(y), _picks_rows(lookups) and y.strides[-1] != 0
     *outer, width = updates.shape
+    combine = (_LOGICAL if y.dtype is boolean else COMBINE).get(how)
     for row in nested(outer if by_rows else updates.shape):
         shift = _shift(lookups, (*row, 0) if by_rows else row)
         for at in ((*row, j) for j in lanes(width)) if by_rows else [row]:
-            y[shift, *at] = updates[at] if how == "none" else COMBINE[how](y[shift, *at], updates[at])
+            y[shift, *at] = updates[at] if combine is None else combine(y[shift, *at], updates[at])

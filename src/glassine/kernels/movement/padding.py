@@ -6,7 +6,7 @@ from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.jit import In, Tensor, at_most, clamp, kernel, lanes, loop, number, select
+from glassine.jit import In, Number, Tensor, at_most, clamp, kernel, lanes, loop, number, select
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.elementwise.generate import scalar
 from glassine.kernels.traversal import spans
@@ -29,7 +29,7 @@ def pad(x: In, y: Destination, margins: tuple[Dim | None, ...], mode: str, value
     before, width = 0 if margins[-1] is None else margins[-1], x.shape[-1]
     for row, start, count in spans(y.shape, y.cycles + 2):
         at: list[Any] = list(row)
-        inside: Any = True
+        inside: Number | bool = True
         for axis, margin in enumerate(margins[:-1]):
             if margin is not None and mode == "constant":
                 at[axis] = number(row[axis] - margin)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from glassine import dims
 from glassine.dtypes import i32, u8
@@ -47,7 +46,7 @@ def transpose_block(x: Tensor, y: Tensor) -> None:
 def transpose(x: In, y: Out) -> None:
     """Swap the last two axes."""
     *batch, rows, columns = x.shape
-    counts: Any = dims.ceildiv(columns, _BLOCK), dims.ceildiv(rows, _BLOCK)
+    counts = dims.ceildiv(columns, _BLOCK), dims.ceildiv(rows, _BLOCK)
     for *outer, across, down in parallel(*batch, *counts, cost=_BLOCK * _BLOCK):
         i, j = number(down) * _BLOCK, number(across) * _BLOCK
         height, width = at_most(rows - i, _BLOCK), at_most(columns - j, _BLOCK)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from glassine import dims
-from glassine.dtypes import f32, i32, i64
+from glassine.dtypes import i32, i64
 from glassine.jit import (
     In,
     Lanes,
@@ -25,8 +25,10 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.control import accumulator, forever
+from glassine.jit.math import any_lane
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.reduction.reduce import COMBINE, neutral
+from glassine.kernels.reduction.sorting import Ranking, key_type, sort_key, threshold
 from glassine.kernels.traversal import Fibres, Position, nested
 
 
@@ -43,15 +45,6 @@ def locate(x: In, y: Destination, fibres: Fibres, how: str, last: bool) -> None:
             return select((x[i] == best) | (x[i] != x[i]), index, passed)
 
         y[at] = fibres.fold(at, candidate, at_least if last else at_most, passed).to(i64)
-
-
-def _key(x: Number, largest: bool) -> Number:
-    """Return an integer that is greater the earlier `x` is to be listed."""
-    if x.dtype.is_float:
-        top = 2 ** (x.dtype.bits - 1) - 1
-        bits = (x + 0.0).view(i32 if x.dtype is f32 else i64)  # the sum makes the two zeros equal
-        x = select(x != x, top, select(bits < 0, bits ^ top, bits))
-    return x if largest else ~x
 
 
 class _Heap:
@@ -89,23 +82,80 @@ def top(x: In, values: Out, indices: Out, largest: bool) -> None:
     """The largest or least elements of each row in order, and their indices. There must be no fewer than are wanted."""
     *outer, width = x.shape
     k = values.shape[-1]
-    heap = _Heap(scratch(_key(number(0, x.dtype), largest).dtype, k), scratch(i64, k))
+    heap = _Heap(scratch(key_type(x.dtype), k), scratch(i64, k))
     for *row, _, _ in parallel(*outer, dims.minimum(k, 1), 1, cost=width + 100 * k):
         source = x[tuple(row)]
         for done in loop(k):
             place = k - 1 - done
-            heap.sink((_key(source[place], largest), place), place, k)
+            heap.sink((sort_key(source[place], largest), place), place, k)
         for j in lanes(width - k):
             # Most vectors hold nothing that beats the root.
-            with when(((_key(source[j + k], largest) > heap.keys[0]) & j.mask).any()):
+            with when(any_lane((sort_key(source[j + k], largest) > heap.keys[0]) & j.mask)):
                 for i in loop(j.start + k, j.start + k + (j.width if j.count is None else j.count)):
-                    key = _key(source[i], largest)
+                    key = sort_key(source[i], largest)
                     with when(key > heap.keys[0]):
                         heap.sink((key, i), 0, k)
         for done in loop(k):
             place, index = k - 1 - done, heap.indices[0]
             values[*row, place], indices[*row, place] = source[index], index
             heap.sink(heap[place], 0, place)
+
+
+@kernel
+def top_by_sorting(x: In, values: Out, indices: Out, largest: bool) -> None:
+    """Do what `top` does, by finding a threshold and sorting what reaches it. That suits many results."""
+    *outer, width = x.shape
+    k, dtype = values.shape[-1], key_type(x.dtype)
+    keys, ranking = scratch(dtype, width), Ranking(dtype, width)
+    for *row, _, _ in parallel(*outer, dims.minimum(k, 1), 1, cost=2 * width + 30 * k):
+        source = x[tuple(row)]
+        least, most = accumulator(neutral("min", dtype)), accumulator(neutral("max", dtype))
+        for j in lanes(width):
+            keys[j] = key = sort_key(source[j], largest)
+            least.set(at_most(least, key))
+            most.set(at_least(most, key))
+        ranking.sort(ranking.collect(keys, threshold(keys, least.min(), most.max(), k), most.max()))
+        for place in loop(k):
+            index = ranking.indices[place]
+            values[*row, place], indices[*row, place] = source[index], index
+
+
+@kernel
+def group_slices(x: In, groups: Out, firsts: Out, sizes: Out, count: Out, ascending: bool) -> None:
+    """Number the distinct x[:, i, :], in ascending order or as they first occur.
+
+    groups[i] = the number of slice i. For each of the `count` numbers, `firsts` has its first i and `sizes` how many.
+    """
+    outer, length, inner = x.shape
+    ranking, found = Ranking(key_type(x.dtype), length), variable(0)
+    for i in loop(length):
+        ranking.indices[i], firsts[i], sizes[i] = i, 0, 0
+    for a, b in nested((outer, inner)):  # the sort is stable, so the last element to be sorted by counts most
+        for i in loop(length):
+            ranking.keys[i] = sort_key(x[outer - 1 - a, ranking.indices[i], inner - 1 - b], largest=False)
+        ranking.sort(length)
+    for place in loop(length):
+        i, before = ranking.indices[place], ranking.indices[at_least(number(place) - 1, 0)]
+        is_new = variable(number(place) == 0)
+        for a, b in nested((outer, inner)):
+            is_new.set(is_new | (sort_key(x[a, i, b]) != sort_key(x[a, before, b])))
+        with when(is_new):
+            firsts[found] = i
+            found += 1
+        groups[i] = found - 1
+        sizes[found - 1] += 1
+    count[0] = found
+    if ascending:
+        return
+    renumbered, met = scratch(i64, length), variable(0)
+    for group in loop(found):
+        renumbered[group], sizes[group] = -1, 0
+    for i in loop(length):
+        with when(renumbered[groups[i]] < 0):
+            renumbered[groups[i]], firsts[met] = met, i
+            met += 1
+        groups[i] = renumbered[groups[i]]
+        sizes[groups[i]] += 1
 
 
 @kernel

@@ -11,14 +11,10 @@ from glassine.dims import Dim
 from glassine.dtypes import f32, i64, u64
 from glassine.ir import Node
 from glassine.jit import Tensor
-from glassine.kernels.elementwise.generate import count_progression, draw, fresh_key, progression
+from glassine.kernels.elementwise.generate import count_progression, draw, draw_classes, fresh_key, progression, toss
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-)
-from glassine.lower.obstacles import (
-    not_computable,
-)
+from glassine.lower.candidate import candidate, dense
+from glassine.lower.obstacles import not_computable, not_f32
 from glassine.ops.tail.sampling import seed_key
 
 
@@ -45,7 +41,19 @@ def _range(node: Node, builder: Builder) -> None:
 def _undrawable(node: Node) -> str | None:
     if node.output.dtype is not f32:
         return f"its kernel is for f32, not {node.output.dtype}"
+    return _no_entropy(node)
+
+
+def _no_entropy(node: Node) -> str | None:
     return "this system has no getentropy" if node.attributes["seed"] is None and os.name != "posix" else None
+
+
+def _key(node: Node, builder: Builder) -> Tensor:
+    """Return the key of the node's stream of draws: that of its seed, or a new one in each run."""
+    if (seed := node.attributes["seed"]) is not None:
+        return builder.constant(np.array([seed_key(seed)], np.uint64))
+    builder.launch(fresh_key.launch(key := builder.temporary(u64, 1)))
+    return key
 
 
 @candidate(
@@ -53,15 +61,22 @@ def _undrawable(node: Node) -> str | None:
     unless=(_undrawable,), takes_epilogue=True,
 )  # fmt: skip
 def _draw(node: Node, builder: Builder) -> None:
-    given = node.attributes
-    if given["seed"] is None:
-        builder.launch(fresh_key.launch(key := builder.temporary(u64, 1)))
-    else:
-        key = builder.constant(np.array([seed_key(given["seed"])], np.uint64))
+    given, key = node.attributes, _key(node, builder)
     normal = "mean" in given
     shift, scale = (given["mean"], given["scale"]) if normal else (given["low"], given["high"] - given["low"])
     y = builder.destination().coalesced()
     builder.launch(draw.launch(key, y, normal, float(shift), float(scale)))
 
 
-CANDIDATES = _range, _draw
+@candidate("random trials", ops.Bernoulli, unless=(not_computable, _no_entropy), reads=dense(0))
+def _toss(node: Node, builder: Builder) -> None:
+    p, y = builder.input(0), builder.output()
+    builder.launch(toss.launch(_key(node, builder), p.viewed_as(y.size), y.viewed_as(y.size)))
+
+
+@candidate("random classes", ops.Multinomial, unless=(not_f32, not_computable, _no_entropy))
+def _draw_classes(node: Node, builder: Builder) -> None:
+    builder.launch(draw_classes.launch(_key(node, builder), builder.input(0), builder.output()))
+
+
+CANDIDATES = _range, _draw, _toss, _draw_classes

@@ -16,10 +16,6 @@ from glassine.ops.tail._common import shape_of_rank
 _DIGITS = {f32: 24, f16: 11, bf16: 8}
 
 
-def _generator(seed: float | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else seed_key(seed))
-
-
 def _drawn(dtype: DType, shape: tuple[int, ...]) -> TensorType:
     if any(size < 0 for size in shape):
         raise SchemaError(f"the shape {list(shape)} has a negative size")
@@ -38,6 +34,11 @@ def _words(shape: tuple[int, ...], seed: float | None) -> np.ndarray:
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return (z ^ (z >> 31)).reshape(shape)
+
+
+def _fractions(shape: tuple[int, ...], seed: float | None) -> np.ndarray:
+    """Return uniform draws from [0, 1) with all the digits of f64."""
+    return np.asarray((_words(shape, seed) >> 11) / 2**53)
 
 
 def _normal(*, shape: tuple[int, ...], mean: float, scale: float, seed: float | None, **_: Any) -> np.ndarray:
@@ -111,7 +112,7 @@ def Bernoulli(p: TensorType, *, dtype: DType | None = None, seed: float | None =
 
 @Bernoulli.reference
 def _(p: np.ndarray, *, dtype: DType | None, seed: float | None) -> np.ndarray:
-    return _generator(seed).random(p.shape) < p.astype(np.float64)
+    return _fractions(p.shape, seed) < p.astype(np.float64)
 
 
 @op(random=True)
@@ -131,5 +132,5 @@ def _(logits: np.ndarray, *, dtype: DType | None, sample_size: int, seed: float 
     totals = np.exp(exact - exact.max(1, keepdims=True)).cumsum(1)
     if np.isnan(totals).any():
         raise RunError("the greatest logit of each row must be finite")
-    draws = _generator(seed).random((len(logits), sample_size)) * totals[:, -1:]
+    draws = _fractions((len(logits), sample_size), seed) * totals[:, -1:]
     return np.array([np.searchsorted(*row, side="right") for row in zip(totals, draws)]).reshape(draws.shape)

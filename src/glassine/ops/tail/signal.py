@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from glassine.dims import Dim
-from glassine.dtypes import DType, TensorType, f32
+from glassine.dtypes import DType, TensorType, f32, f64, i64
 from glassine.errors import ShapeError
-from glassine.ir import agree, fresh, op
+from glassine.ir import Value, agree, fresh, op
 from glassine.ir.sizes import normalize_axis, require_at_most, require_equal
+from glassine.ops.arithmetic import Max
+from glassine.ops.cast import Cast
+from glassine.ops.generate import Range
 from glassine.ops.nn.arrays import wide
+from glassine.ops.spelling import reshape
 from glassine.ops.tail._common import or_fresh, scalar, scalar_size, shape_of_rank
+from glassine.ops.unary import Cos
 
 
 def _require_parts(signal: TensorType) -> None:
@@ -134,6 +139,15 @@ def _cosine_sum(size: np.ndarray, periodic: int, *coefficients: float) -> np.nda
     return np.sum([coefficient * np.cos(k * phase) for k, coefficient in enumerate(coefficients)], 0)
 
 
+def _spelled_cosine_sum(size: Value, periodic: int, dtype: DType | None, *coefficients: float) -> Value:
+    count = Cast(reshape(size), to=i64)
+    period = Cast(Max(count if periodic else count - 1, 1), to=f64)
+    phase = Cast(Range(0, count, 1), to=f64) * (2 * np.pi) / period
+    first, *others = coefficients
+    waves = [Cos(phase * float(k)) * coefficient for k, coefficient in enumerate(others, 1)]
+    return Cast(sum(waves[1:], waves[0] + first), to=dtype or f32)
+
+
 @op
 def HannWindow(size: TensorType, *, output_datatype: DType | None = f32, periodic: int = 1) -> TensorType:
     """0.5 - 0.5 cos(phase), over one period."""
@@ -143,6 +157,11 @@ def HannWindow(size: TensorType, *, output_datatype: DType | None = f32, periodi
 @HannWindow.reference
 def _(size: np.ndarray, *, periodic: int, **_: Any) -> np.ndarray:
     return _cosine_sum(size, periodic, 0.5, -0.5)
+
+
+@HannWindow.decomposition
+def _(size: Value, *, output_datatype: DType | None, periodic: int) -> Value:
+    return _spelled_cosine_sum(size, periodic, output_datatype, 0.5, -0.5)
 
 
 @op
@@ -158,6 +177,11 @@ def _(size: np.ndarray, *, alpha: float, beta: float, periodic: int, **_: Any) -
     return _cosine_sum(size, periodic, alpha, -beta)
 
 
+@HammingWindow.decomposition
+def _(size: Value, *, alpha: float, beta: float, output_datatype: DType | None, periodic: int) -> Value:
+    return _spelled_cosine_sum(size, periodic, output_datatype, alpha, -beta)
+
+
 @op
 def BlackmanWindow(size: TensorType, *, output_datatype: DType | None = f32, periodic: int = 1) -> TensorType:
     """0.42 - 0.5 cos(phase) + 0.08 cos(2 phase), over one period."""
@@ -167,6 +191,11 @@ def BlackmanWindow(size: TensorType, *, output_datatype: DType | None = f32, per
 @BlackmanWindow.reference
 def _(size: np.ndarray, *, periodic: int, **_: Any) -> np.ndarray:
     return _cosine_sum(size, periodic, 0.42, -0.5, 0.08)
+
+
+@BlackmanWindow.decomposition
+def _(size: Value, *, output_datatype: DType | None, periodic: int) -> Value:
+    return _spelled_cosine_sum(size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
 @op

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from glassine import ops
 from glassine.dims import Shape
-from glassine.dtypes import boolean
 from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.jit.tensor import coalesce
@@ -101,7 +100,7 @@ def _unusual_reduction(node: Node) -> str | None:
     how = node.attributes["reduction"]
     if how == "none":
         return None
-    if how not in COMBINE or node.output.dtype is boolean:
+    if how not in COMBINE:
         return f'it has no kernel for the reduction "{how}" of {node.output.dtype}'
     return not_computable(node)
 

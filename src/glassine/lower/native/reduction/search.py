@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from glassine import ops
+from glassine import dims, ops
 from glassine.dtypes import i64
 from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.jit.tensor import coalesce
-from glassine.kernels.reduction.search import count_nonzero, locate, nonzero, top
-from glassine.kernels.traversal import Fibres, memory_order
+from glassine.kernels.elementwise.formula import Destination
+from glassine.kernels.movement.copy import copy
+from glassine.kernels.movement.indexing import gather
+from glassine.kernels.reduction.search import count_nonzero, group_slices, locate, nonzero, top, top_by_sorting
+from glassine.kernels.traversal import LARGE, Fibres, memory_order
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
     Order,
@@ -25,6 +28,9 @@ from glassine.lower.obstacles import (
     not_computable,
     not_movable,
 )
+
+_HEAP_MOST, _HEAP_RATIO = 4, 500
+"""A heap selects up to this many elements, or one in this many, faster than a sort. Timed on rows of 64 to 10⁶."""
 
 
 def _axis(node: Node) -> int:
@@ -52,7 +58,36 @@ def _top(node: Node, builder: Builder) -> None:
     order = (*(other for other in memory_order(x) if other != axis), axis)
     indices = builder.output(1) if node.outputs[1:] else builder.temporary(i64, *values.shape)
     x, values, indices = (tensor.transposed(*order) for tensor in (x, values, indices))
-    builder.launch(top.launch(x, values, indices, bool(node.attributes["largest"])), x.size)
+    k, width = (dims.estimate(tensor.shape[-1], LARGE) for tensor in (values, x))
+    sorts = k > max(_HEAP_MOST, width // _HEAP_RATIO)
+    select = top_by_sorting if sorts else top
+    builder.launch(select.launch(x, values, indices, bool(node.attributes["largest"])), x.size)
+    builder.describe("threshold and sort" if sorts else "heap selection")
+
+
+@candidate("radix sort", ops.Unique, unless=(not_computable,), reads=dense(0))
+def _unique(node: Node, builder: Builder) -> None:
+    x = builder.input(0)
+    x, axis = (x.viewed_as(x.size), 0) if node.attributes["axis"] is None else (x, _axis(node))
+    slices = x.viewed_as(dims.prod(x.shape[:axis]), x.shape[axis], dims.prod(x.shape[axis + 1 :]))
+    groups, firsts, sizes = (builder.stash(i64, x.shape[axis]) for _ in range(3))
+    count = builder.stash(i64, 1)
+    builder.launch(group_slices.launch(slices, groups, firsts, sizes, count, bool(node.attributes["sorted"])))
+    builder.bind(node.symbols, count, "radix sort")
+    reread(builder, groups, firsts, sizes)
+    y = builder.output()
+    firsts, sizes = (each.sliced(0, 0, y.shape[axis]) for each in (firsts, sizes))
+    source, lookups = by_slices(x, firsts, y.shape, axis)
+    builder.launch(gather.launch(source, tuple(lookups), Destination(y)))
+    for port, result in enumerate((firsts, groups, sizes)[: len(node.outputs) - 1], 1):
+        builder.launch(copy(result, builder.output(port)))
+    builder.describe("gather")
+
+
+def reread(builder: Builder, *stashed: Tensor) -> None:
+    """Make what an earlier step of the node stashed an input of the present step, which keeps it alive."""
+    for tensor in stashed:
+        builder._read(tensor.base)
 
 
 def _count(x: Tensor, node: Node, builder: Builder) -> None:
@@ -91,4 +126,4 @@ def _compress(node: Node, builder: Builder) -> None:
     launch_gather(by_slices(x, indices[0], node.output.shape, axis), _compressed_order(node, builder), builder)
 
 
-CANDIDATES = _locate, _top, _nonzero, _compress
+CANDIDATES = _locate, _top, _unique, _nonzero, _compress

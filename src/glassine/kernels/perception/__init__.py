@@ -1,0 +1,1 @@
+"""Kernels for detection, sampling at computed positions and signal processing."""
