@@ -257,3 +257,29 @@ def test_a_window_as_long_as_its_signal(window, periodic):
 def test_scatter_combines_booleans(reduction):
     flags = DType.of("bool")
     check(lambda x, new: ops.ScatterND(x, [[0], [2], [0]], new, reduction=reduction), x=flags[3, 19], new=flags[3, 19])
+
+
+@pytest.mark.parametrize("k", [0, 2, -3, 2**62])
+def test_eye_like(k):
+    check(lambda x: ops.EyeLike(x, k=k), [{"n": n} for n in (0, 2, 21)], x=f32["n", 5])
+
+
+def test_the_last_of_repeated_indices_is_the_one_scattered(each_target):
+    model = Native(
+        lambda x, at, new: ops.ScatterElements(x, at, new, axis=1), x=f32[2, 5], at=i64[2, 37], new=f32[2, 37]
+    )
+    model(x=weights(2, 5), at=np.random.default_rng(0).integers(-5, 5, (2, 37)), new=weights(2, 37))
+
+
+@pytest.mark.parametrize(("mode", "excludes"), [("linear", 0), ("cubic", 1)])
+def test_antialiased_resize_of_an_image_of_any_size(mode, excludes):
+    check(
+        lambda x: ops.Resize(x, None, None, [4, 19], axes=(1, 2), mode=mode, antialias=1, exclude_outside=excludes),
+        [{"h": 1, "w": 19}, {"h": 3, "w": 50}, {"h": 131, "w": 7}], x=f32[2, "h", "w"],
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_interpolated_bytes_are_rounded_and_limited(mode):
+    model = Native(lambda x: ops.Resize(x, None, np.float32([2, 2, 0.5]), mode=mode), x=u8[3, 5, 38])
+    model(x=np.random.default_rng(0).choice(np.uint8([0, 255, 17, 100]), (3, 5, 38)))

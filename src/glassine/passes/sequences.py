@@ -161,6 +161,7 @@ def _loop_with(node: Node, body: Graph, inputs: Sequence[Value | None], results:
     for index, value in enumerate(results):
         body.set_output(str(index), value)
     body.guards = []  # inference states them again, in terms of the new loop's own symbols
+    assert node.graph is not None
     with building(node.graph):
         made = ops.Loop(*inputs, body=body, outputs=len(results) - 1)
     return list(made) if isinstance(made, tuple) else [made]

@@ -109,7 +109,7 @@ def draw(key: In, y: Destination, normal: bool, shift: float, scale: float) -> N
 
 
 def _fraction(word: Number) -> Number:
-    return (word >> 11).to(i64).to(f64) * 2.0**-53  # type: ignore[no-any-return]
+    return (word >> 11).to(i64).to(f64) * 2.0**-53
 
 
 @kernel

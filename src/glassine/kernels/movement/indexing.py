@@ -69,6 +69,11 @@ def scatter(updates: In, lookups: tuple[Lookup, ...], y: Out, how: str) -> None:
     y, by_rows = _shiftable(y), _picks_rows(lookups) and y.strides[-1] != 0
     *outer, width = updates.shape
     combine = (_LOGICAL if y.dtype is boolean else COMBINE).get(how)
+    if combine is None and not _picks_rows(lookups):  # a scattering store writes its lanes in order
+        for row in nested(outer):
+            for j in lanes(width):
+                y[_shift(lookups, (*row, j)), *row, j] = updates[*row, j]
+        return
     for row in nested(outer if by_rows else updates.shape):
         shift = _shift(lookups, (*row, 0) if by_rows else row)
         for at in ((*row, j) for j in lanes(width)) if by_rows else [row]:

@@ -9,9 +9,27 @@ import operator
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
+
 from glassine.dims import Dim
-from glassine.dtypes import f32, f64, i64
-from glassine.jit import In, Number, Tensor, at_least, clamp, kernel, lanes, number, parallel, select
+from glassine.dtypes import DType, f32, f64, i64
+from glassine.jit import (
+    In,
+    Number,
+    Tensor,
+    accumulator,
+    at_least,
+    at_most,
+    clamp,
+    kernel,
+    lanes,
+    loop,
+    number,
+    parallel,
+    rint,
+    select,
+    variable,
+)
 from glassine.jit.math import floor
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.traversal import spans
@@ -98,6 +116,26 @@ def tabulate(taps: Taps, size: Dim, line: Line, shape: Filter | None) -> None:
 
 
 @kernel
+def tabulate_stretched(taps: Taps, size: Dim, line: Line, shape: Filter, p: Dim, q: Dim) -> None:
+    """Do `tabulate` with `shape` stretched by q / p, if that is above 1, over any even number of taps."""
+    (count, output), weights = taps.indices.shape, taps.weights
+    assert weights is not None
+    squeeze = at_most(number(p, f64) / number(q, f64), 1.0)
+    for o in parallel(output, cost=30 * count):
+        place = number(o) * line.rise + line.base + line.run
+        left, fraction = place // line.run - 1, (place % line.run).to(f64) / number(line.run, f64)
+        total = variable(0.0, f64)
+        for tap in loop(count):
+            offset = number(tap) + 1 - count // 2
+            taps.indices[tap, o] = index = clamp(left + offset, 0, size - 1)
+            weight = shape((fraction - offset) * squeeze)
+            weights[tap, o] = weight = select(index == left + offset, weight, 0.0) if shape.excludes_outside else weight
+            total += weight
+        for tap in loop(count):
+            weights[tap, o] = weights[tap, o].to(f64) / select(total == 0.0, 1.0, total)
+
+
+@kernel
 def tabulate_nearest(taps: Taps, size: Dim, line: FloatLine, moves: Dim) -> None:
     """Fill the table of nearest elements for an axis of `size`. If `moves` is zero, each position reads its own."""
     output = taps.indices.shape[1]
@@ -114,13 +152,27 @@ def tabulate_nearest(taps: Taps, size: Dim, line: FloatLine, moves: Dim) -> None
         taps.indices[0, o] = clamp(select(number(moves) == 0, number(o), nearest), 0, size - 1)
 
 
+def _widened(x: Number, tables: tuple[Taps | None, ...]) -> Number:
+    """Convert an element to the type of the weights, if there are any."""
+    return x.to(next((table.weights.dtype for table in tables if table and table.weights), x.dtype))
+
+
+def _narrowed(total: Number, dtype: DType) -> Number:
+    """Round and limit an interpolated value, if it is to be an integer."""
+    if not (total.dtype.is_float and dtype.is_integer):
+        return total
+    limits = np.iinfo(dtype.numpy)
+    result: Number = clamp(rint(total), float(limits.min), float(limits.max))
+    return result.to(dtype)
+
+
 def _product(weights: Any) -> Any:
     present = [weight for weight in weights if weight is not None]
     return functools.reduce(operator.mul, present) if present else None
 
 
 @kernel
-def resample(x: In, tables: tuple[Taps | None, ...], y: Destination) -> None:
+def resample(x: In, tables: tuple[Taps | None, ...], y: Destination, dtype: DType) -> None:
     """y = the sum of x over each combination of taps, times their weights. An axis that stays has `None`."""
 
     def taps(table: Taps | None, output: Any) -> list[tuple[Any, Any]]:
@@ -132,5 +184,19 @@ def resample(x: In, tables: tuple[Taps | None, ...], y: Destination) -> None:
         rows = [(x[tuple(i for i, _ in corner)], _product(w for _, w in corner)) for corner in corners]
         for j in lanes(count):
             columns = taps(tables[-1], j + start)
-            terms = (_product((source[i], weight, w)) for source, weight in rows for i, w in columns)
-            y[*row, j + start] = functools.reduce(operator.add, terms)
+            terms = (_product((_widened(source[i], tables), weight, w)) for source, weight in rows for i, w in columns)
+            y[*row, j + start] = _narrowed(functools.reduce(operator.add, terms), dtype)
+
+
+@kernel
+def resample_axis(x: In, axis: int, taps: Taps, y: Destination, dtype: DType) -> None:
+    """Do `resample` along one axis, in a loop over its taps."""
+    count, weights = taps.indices.shape[0], taps.weights
+    assert weights is not None
+    for row, start, length in spans(y.shape, y.cycles + 8 * (20 if axis == x.rank - 1 else 2)):
+        for j in lanes(length):
+            at, total = (*row, j + start), accumulator(0.0, weights.dtype)
+            for tap in loop(count):
+                value = x[*at[:axis], taps.indices[tap, at[axis]], *at[axis + 1 :]]
+                total += value.to(weights.dtype) * weights[tap, at[axis]]
+            y[at] = _narrowed(total.snapshot(), dtype)

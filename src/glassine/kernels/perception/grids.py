@@ -124,8 +124,8 @@ def affine_grid(theta: In, y: Out, align_corners: bool) -> None:
 
     def tick(index: Number, size: Dim) -> Number:
         if align_corners:
-            return (2 * index).to(y.dtype) / dims.maximum(size - 1, 1) - 1.0  # type: ignore[no-any-return]
-        return (2 * index + 1).to(y.dtype) / size - 1.0  # type: ignore[no-any-return]
+            return (2 * index).to(y.dtype) / dims.maximum(size - 1, 1) - 1.0
+        return (2 * index + 1).to(y.dtype) / size - 1.0
 
     ticks = scratch(y.dtype, sizes[-1])
     for n, *row in parallel(batch, *sizes[:-1], cost=20 + sizes[-1] * axes):

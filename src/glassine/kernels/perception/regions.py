@@ -85,7 +85,7 @@ def align(
                 y[region, i, j, c] = total[c] * share
 
 
-def _span(first: Number, last: Number, cell: Number, cells: int, size: Dim) -> tuple[Number, Number]:
+def _span(first: Number, last: Number, cell: Number, cells: Dim, size: Dim) -> tuple[Number, Number]:
     """Return where a cell starts and stops, in a region that runs from pixel `first` to pixel `last`."""
     step = at_least(last - first + 1, 1).to(f32) / cells
     start, stop = floor(step * cell).to(i64), ceil(step * (cell + 1)).to(i64)

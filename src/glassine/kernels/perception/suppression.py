@@ -58,12 +58,11 @@ def _is_suppressed(box: list[Number], kept: Tensor, count: Number, overlap: Numb
         leave(start >= count)
         j = Lanes(start.snapshot(), width)
         start += width
-        other = [kept[i, j] for i in range(4)]
-        touches = (other[0] < box[2]) & (other[1] < box[3]) & (other[2] > box[0]) & (other[3] > box[1])
-        with when(any_lane(touches) | (overlap < 0.0)):
-            a, b = (at_least(at_most(other[i + 2], box[i + 2]) - at_least(other[i], box[i]), 0.0) for i in range(2))
-            shared = rounded(a * b)
-            found.set(any_lane(shared / (kept[4, j] + box[4] - shared) > overlap))
+        a, b = (at_least(at_most(kept[i + 2, j], box[i + 2]) - at_least(kept[i, j], box[i]), 0.0) for i in range(2))
+        shared, areas = rounded(a * b), kept[4, j] + box[4]
+        # The division decides, but only where the same test without one, and with a margin, may hold.
+        with when(any_lane(shared * ((1.0 + overlap) * 1.001) > areas * overlap) | (overlap < 0.0)):
+            found.set(any_lane(shared / (areas - shared) > overlap))
             leave(found)
     return found.snapshot()
 

@@ -112,7 +112,7 @@ class Ranking:
             shift = bit.to(dtype)
 
             def digit(key: Number, shift: Number = shift) -> Number:
-                return (((key ^ (2 ** (dtype.bits - 1) - 1)) >> shift) & (_BUCKETS - 1)).to(i64)  # type: ignore[no-any-return]
+                return (((key ^ (2 ** (dtype.bits - 1) - 1)) >> shift) & (_BUCKETS - 1)).to(i64)
 
             with when((varying >> shift) & (_BUCKETS - 1) != 0):
                 keys, indices, other = self.keys, self.indices, 1 - self._side

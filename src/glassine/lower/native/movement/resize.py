@@ -6,13 +6,23 @@ from typing import Any
 
 from glassine import dims, ops
 from glassine.dims import Dim
-from glassine.dtypes import i64
+from glassine.dtypes import DType, f64, i64
 from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.movement.copy import as_bits, copy_through
-from glassine.kernels.movement.resize import Filter, FloatLine, Line, Taps, resample, tabulate, tabulate_nearest
+from glassine.kernels.movement.resize import (
+    Filter,
+    FloatLine,
+    Line,
+    Taps,
+    resample,
+    resample_axis,
+    tabulate,
+    tabulate_nearest,
+    tabulate_stretched,
+)
 from glassine.kernels.traversal import coalesce_around, memory_order
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
@@ -46,6 +56,12 @@ def _filter(node: Node, p: Any, q: Any) -> Filter | None:
         return None
     cubic = float(attributes["cubic_coeff_a"]) if attributes["mode"] == "cubic" else None
     return Filter(cubic, p / q if attributes["antialias"] and 0 < p < q else 1.0, bool(attributes["exclude_outside"]))
+
+
+def _is_stretched_far(node: Node, p: Dim, q: Dim) -> bool:
+    """Say whether the antialiasing filter of an axis that grows by p / q has no small, fixed width."""
+    is_small = isinstance(p, int) and isinstance(q, int) and q <= p * _MOST_REACH // 2
+    return bool(node.attributes["antialias"]) and node.attributes["mode"] != "nearest" and not is_small
 
 
 def _line(node: Node, size: Dim, output: Dim, p: Dim, q: Dim) -> Line:
@@ -100,11 +116,8 @@ def _unusual(node: Node) -> str | None:
         return "its scales are too fine"
     if node.attributes["mode"] == "nearest":
         return None
-    if not node.output.dtype.is_float:
-        return "it interpolates integers"
-    for p, q in scales.values() if node.attributes["antialias"] else ():
-        if not (isinstance(p, int) and isinstance(q, int)) or q > p * _MOST_REACH // 2:
-            return "its antialiasing filter has no small, fixed width"
+    if node.output.dtype.is_integer and node.output.dtype.bits == 64:
+        return "it interpolates integers of 64 bits"
     return not_computable(node)
 
 
@@ -118,27 +131,41 @@ def resize(node: Node, builder: Builder) -> None:
     order = memory_order(x)
     y = builder.destination().transposed(*order).viewed(as_bits)
     x, reads = x.transposed(*order), 1
+    dtype, wide = x.dtype, x.dtype if x.dtype.is_float else f64
     tables: dict[int, Taps] = {}
+    is_stretched = False
     for place, axis in enumerate(order):
         if axis not in scales:
             continue
-        output, shape = y.shape[place], _filter(node, *scales[axis])
+        output, (p, q), stretches = y.shape[place], scales[axis], _is_stretched_far(node, *scales[axis])
+        shape = _filter(node, 1, 1) if stretches else _filter(node, p, q)
         count = 1 if shape is None else 2 * shape.reach
-        if tables and reads * count > _MOST_READS:
-            between = builder.temporary(x.dtype, *y.shape[:place], *x.shape[place:])
-            _resample(x, tables, Destination(between), builder)
+        if tables and (reads * count > _MOST_READS or stretches or is_stretched):
+            between = builder.temporary(wide, *y.shape[:place], *x.shape[place:])
+            _resample(x, tables, Destination(between), wide, is_stretched, builder)
             x, tables, reads = between, {}, 1
-        weights = builder.temporary(x.dtype, count, output) if shape else None
-        tables[place] = Taps(builder.temporary(i64, count, output), weights)
-        builder.launch(_tabulate(node, axis, tables[place], shape, *scales[axis]))
-        reads *= count
+        reads, is_stretched = reads * count, stretches
+        height = 2 * dims.ceildiv(count // 2 * dims.maximum(p, q), dims.maximum(p, 1)) if stretches else count
+        weights = builder.temporary(wide, height, output) if shape else None
+        tables[place] = taps = Taps(builder.temporary(i64, height, output), weights)
+        if shape and stretches:
+            size = x.shape[place]
+            builder.launch(tabulate_stretched.launch(taps, size, _line(node, size, output, p, q), shape, p, q))
+        else:
+            builder.launch(_tabulate(node, axis, taps, shape, p, q))
     if tables:
-        _resample(x, tables, y, builder)
+        _resample(x, tables, y, dtype, is_stretched, builder)
     else:
         builder.launch(copy_through(x, y))
     builder.describe(f"{node.attributes['mode']} resampling")
 
 
-def _resample(x: Tensor, tables: dict[int, Taps], y: Destination, builder: Builder) -> None:
+def _resample(
+    x: Tensor, tables: dict[int, Taps], y: Destination, dtype: DType, is_stretched: bool, builder: Builder
+) -> None:
     (x, *tensors), axes = coalesce_around([x, *y.tensors], tables)
-    builder.launch(resample.launch(x, tuple(map(tables.get, axes)), y.over(tensors)))
+    if is_stretched:
+        ((axis, taps),) = tables.items()
+        builder.launch(resample_axis.launch(x, axes.index(axis), taps, y.over(tensors), dtype))
+    else:
+        builder.launch(resample.launch(x, tuple(map(tables.get, axes)), y.over(tensors), dtype))
