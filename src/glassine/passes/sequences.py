@@ -16,6 +16,8 @@ from glassine.rewrite import RuleSet, rule
 _MOST_PIECES = 256
 """A split into more pieces than this is not spelled out."""
 
+_READERS = ops.SequenceAt, ops.ConcatFromSequence
+
 
 def _position(value: Value | None, default: int | None = None) -> int | None:
     if value is None:
@@ -179,11 +181,13 @@ def _is_appended_to(body: Graph, port: int) -> bool:
     append = result.producer
     if append.op is not ops.SequenceInsert or append.input(0) is not given or append.optional_input(2) is not None:
         return False
+    if any(node.op in _READERS for node in body.walk()):
+        return False  # the elements of a sequence may differ in shape, whatever its type says
     varying = {symbol for node in body.walk() for symbol in node.symbols}.union(body.info.get("carried", {}).values())
     element = append.input(1)
     is_steady = element.has_shape and varying.isdisjoint(dims.symbols_of(*element.shape))
-    has_assumptions = any(guard.assumed for node in body.walk() for guard in node.guards)
-    is_steady = is_steady and (element.tensor.is_static or not has_assumptions or body.facts.optimistic)
+    if is_steady and not element.tensor.is_static and not body.facts.optimistic:
+        is_steady = not any(guard.assumed for node in body.walk() for guard in node.guards)
     return is_steady and given.has_one_use and not result.consumers and list(body.outputs.values()).count(result) == 1
 
 

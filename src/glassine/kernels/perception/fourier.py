@@ -41,7 +41,7 @@ from glassine.jit.math import cos, sin
 from glassine.jit.numbers import Index
 from glassine.kernels.traversal import wide
 
-_RADICES = (4, 2, 3, 5, 7, 11, 13)
+_RADICES = (13, 11, 7, 5, 3, 4, 2)
 
 _LONG = 1 << 14
 """Longer signals are taken four at a time, which bounds a task's scratch."""
@@ -156,9 +156,12 @@ def _butterfly(a: Sequence[_Complex]) -> list[_Complex]:
     half = range(1, radix // 2 + 1)
     sums, differences = [a[j] + a[-j] for j in half], [a[j] - a[-j] for j in half]
     result = [sum(sums, a[0])] * radix
+    # The cosines add up to -1/2, so the first value can come off beforehand. A constant then leaves exact zeros.
+    centred = [term - (a[0] + a[0]) for term in sums]
     for k in half:
         roots = [cmath.exp(2j * math.pi * j * k / radix) for j in half]
-        cosines = sum((term.scaled(root.real) for term, root in zip(sums, roots)), a[0])
+        first, *others = (term.scaled(root.real) for term, root in zip(centred, roots))
+        cosines = sum(others, first)
         first, *others = (term.scaled(root.imag) for term, root in zip(differences, roots))
         sines = sum(others, first).turned()
         result[k], result[-k] = cosines + sines, cosines - sines
