@@ -5,6 +5,7 @@ SPELLED_OUT = "The expanded graph takes Log of a sum that has rounded to 1."
 HALF_ROUNDING = "Rounding to float16 after each node of the expanded graph ends just outside the tolerance."
 OVERHANG = "The expected averages count cells beyond the padding, where ceil_mode lets a window overhang."
 GELU_TAIL = "Native erf is good to 2e-7, which in GELU's far negative tail is more than the relative tolerance."
+FFT_NOISE = "The expected values hold the rounding error of NumPy's float32 FFT, 2e-7, where the exact result is 0."
 
 KNOWN_FAILURES = {
     "attention": {"test_attention_4d_causal_fp16_expanded": HALF_ROUNDING},
@@ -14,6 +15,7 @@ KNOWN_FAILURES = {
         for variant in ("", "_double", "_seed")
         for form in ("", "_expanded")
     },
+    "dft": {"test_dft_inverse_opset19": FFT_NOISE},
     "geglu": {
         f"test_geglu{variant}{form}": GELU_TAIL for variant in ("", "_approximate_none") for form in ("", "_expanded")
     },
@@ -33,5 +35,5 @@ def known_failures(family, backend):
     """Return the cases of a family that fail on a backend. Compiled models round float16 only where it matters."""
     listed = KNOWN_FAILURES.get(family, {})
     if backend == "reference":
-        return {name for name, reason in listed.items() if reason != GELU_TAIL}
+        return {name for name, reason in listed.items() if reason not in (GELU_TAIL, FFT_NOISE)}
     return {name for name, reason in listed.items() if reason != HALF_ROUNDING}

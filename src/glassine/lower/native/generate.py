@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 
 import numpy as np
 
-from glassine import dims, ops
+from glassine import ops
 from glassine.dims import Dim
 from glassine.dtypes import f32, i64, u64
 from glassine.ir import Node
 from glassine.jit import Tensor
 from glassine.kernels.elementwise.generate import count_progression, draw, draw_classes, fresh_key, progression, toss
-from glassine.kernels.movement.copy import fill
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import candidate, dense
 from glassine.lower.obstacles import not_computable, not_f32
@@ -81,14 +79,4 @@ def _draw_classes(node: Node, builder: Builder) -> None:
     builder.launch(draw_classes.launch(_key(node, builder), builder.input(0), builder.output()))
 
 
-@candidate("diagonal", ops.EyeLike, unless=(not_computable,))
-def _eye(node: Node, builder: Builder) -> None:
-    y, k = builder.output(), max(min(node.attributes["k"], dims.MAX_SIZE), -dims.MAX_SIZE)
-    builder.launch(fill(y))
-    top, left = max(-k, 0), max(k, 0)
-    count = dims.maximum(dims.minimum(y.shape[0] - top, y.shape[1] - left), 0)
-    corner = y.sliced(0, top, count).sliced(1, left, count)
-    builder.launch(fill(replace(corner, shape=(count,), strides=(y.strides[0] + y.strides[1],)), 1))
-
-
-CANDIDATES = _eye, _range, _draw, _toss, _draw_classes
+CANDIDATES = _range, _draw, _toss, _draw_classes
