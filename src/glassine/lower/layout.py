@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from glassine import dims
-from glassine.dims import Dim
+from glassine.dims import Dim, Shape
 from glassine.dtypes import Type, string
 from glassine.ir import Graph, Input, Value
 from glassine.jit import Tensor
+from glassine.kernels.traversal import memory_order
 from glassine.lower.candidate import Offer, Order
 from glassine.lower.fusion import Group
 from glassine.lower.obstacles import typed_regions
@@ -174,6 +175,8 @@ class _Walk:
         node, layout = group.leader, self.layout
         operands = Operands(layout, self.scope, group)
         for port, order in offer.reads(node, operands).items():
+            if offer.view is not None and not node.output.exports:
+                order = _order_for_reshape(operands.input(port), node.output.shape) or order
             layout.substitutes[group, port] = self.dense(node.input(port), order)
         for region in typed_regions(node) if offer.runs_regions else ():
             self._enter(region, node.inputs)
@@ -234,6 +237,22 @@ class _Walk:
         walk.run()
         outputs = tuple(walk.dense(value, range(value.rank)) for value in region.outputs.values())
         self.layout.frames[region] = Frame(tuple(held[value] for value in own), outputs, tuple(captured), scope)
+
+
+def _order_for_reshape(x: Tensor, shape: Shape) -> Order | None:
+    """Return an order for a copy of `x` that can be viewed as `shape`, and keeps its innermost axes innermost.
+
+    The copy then moves whole runs, and an image that was channels-last stays so.
+    """
+    stepping = [axis for axis in memory_order(x) if x.shape[axis] != 1 and x.strides[axis] != 0]
+    if not stepping or x.size != dims.prod(shape):
+        return None
+    prefixes = {dims.prod(shape[:count]) for count in range(len(shape) + 1)}
+    cuts = [count for count in range(x.rank + 1) if dims.prod(x.shape[:count]) in prefixes]
+    start, stop = max(cut for cut in cuts if cut <= stepping[-1]), min(cut for cut in cuts if cut > stepping[-1])
+    order = (*range(start), *range(stop, x.rank), *range(start, stop))
+    copied = Tensor.dense("", x.dtype, tuple(x.shape[axis] for axis in order)).transposed(*np.argsort(order).tolist())
+    return order if copied.reshaped(*shape) is not None else None
 
 
 def _parts(groups: Sequence[Group]) -> dict[Value, _Part]:
