@@ -12,6 +12,9 @@ from glassine.dtypes import f32
 from glassine.ir import Node, Op, Value, composite
 from glassine.ir.op import INTERNAL
 from glassine.ops import Add, And, Div, IsNaN, MatMul, Mul, Not, Reshape, Softmax, Transpose, Where
+from glassine.passes.folding import precompute_constants
+from glassine.passes.narrowing import pick_early
+from glassine.passes.upsampling import convolve_before_upsampling
 from glassine.rewrite import rule
 
 
@@ -144,4 +147,5 @@ def _comes_from_product(value: Value, depth: int = 6) -> bool:
     return node.op is MatMul or any(_comes_from_product(operand, depth - 1) for operand in _operands(node))
 
 
-ATTENTION = transpose_batched_matrices + fuse_attention
+ATTENTION = precompute_constants + transpose_batched_matrices + fuse_attention + pick_early + convolve_before_upsampling
+"""The rules that run last in a compile, unless it is strict."""

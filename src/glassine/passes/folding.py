@@ -9,7 +9,7 @@ from glassine.dtypes import TensorType, boolean, f32, f64, i32, i64
 from glassine.errors import GlassineError
 from glassine.ir import Constant, Node, Value
 from glassine.ir.op import registered
-from glassine.ops import ConstantOfShape, Div, Pow, Sub, Where
+from glassine.ops import Cast, ConstantOfShape, Div, Expand, Pow, Sub, Where
 from glassine.passes.movement import same_shape
 from glassine.rewrite import rule
 
@@ -18,6 +18,8 @@ MAX_BYTES = 1 << 30
 
 MAX_GROWTH = 1 << 18
 """`fold_constants` adds at most this many bytes to the weights with any one fold."""
+
+_MAX_GROWTH_IN_MEMORY = 1 << 23
 
 _FILLABLE = (f32, f64, i32, i64, boolean)  # in every opset
 
@@ -34,6 +36,19 @@ def fold_constants(node: Node) -> _Folded:
 def expand_constants(node: Node) -> _Folded:
     """Replace a node with its results even if they are larger than its inputs, as is worth doing before a run."""
     return _fold(node, MAX_BYTES)
+
+
+@rule()
+def precompute_constants(node: Node) -> _Folded:
+    """Compute once what every run would, such as projected position tables, even if no file should hold it.
+
+    Broadcasts stay, since they cost nothing, and so do Casts, which keep weights narrow.
+    """
+    if node.op in (Cast, ConstantOfShape, Expand) or node.op.domain:
+        return None
+    if not node.inputs or any(value is not None and value.producer.op is not Constant for value in node.inputs):
+        return None
+    return _fold(node, _MAX_GROWTH_IN_MEMORY)
 
 
 @rule(*(op for op in registered() if op.has("elementwise") and op.is_pure and not op.domain), reach=1)
