@@ -17,7 +17,7 @@ def at(sequence, position):
 
 @pytest.mark.parametrize("size", [7, "n"])
 @pytest.mark.parametrize("position", [0, 2, -1])
-@pytest.mark.parametrize(("split", "keepdims"), [(None, 0), (None, 1), (np.int64(2), 0)])
+@pytest.mark.parametrize(("split", "keepdims"), [(None, 0), (None, 1), (np.int64(1), 0), (np.int64(2), 0)])
 def test_a_piece_of_a_split_needs_no_sequence(size, position, split, keepdims):
     def pick(x):
         pieces = ops.SplitToSequence(x, split, axis=-1, keepdims=keepdims)
@@ -65,7 +65,7 @@ def listing(step, *, axis=0, new_axis=1):
             body.set_output(name, value)
 
     def function(x, start):
-        rows = ops.SplitToSequence(x, keepdims=0)
+        rows = ops.SplitToSequence(x, np.int64(1), keepdims=0)
         results, last = ops.Loop(ops.SequenceLength(rows), None, ops.SequenceEmpty(), start, rows, body=body, outputs=2)
         return ops.ConcatFromSequence(results, axis=axis, new_axis=new_axis), last
 
@@ -83,3 +83,10 @@ def test_a_list_of_tensors_that_differ_in_shape_stays_a_list():
     model = glassine.compile(trace(function, x=f32["n", 2, 3], start=f32[2, 3]))
     joined, _ = model.run({"x": np.zeros((3, 2, 3), np.float32), "start": np.zeros((2, 3), np.float32)}).values()
     assert joined.tolist() == [0, 0, 1, 0, 1, 2]
+
+
+@pytest.mark.parametrize("backend", ["jit", "reference"])
+def test_pieces_of_length_one_lose_their_axis_as_in_onnx_runtime(backend):
+    graph = trace(lambda x: at(ops.SplitToSequence(x, np.int64(1), keepdims=0), 1), x=f32[2, 3])
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert glassine.compile(graph, backend=backend).run({"x": x})["y"].tolist() == [3, 4, 5]

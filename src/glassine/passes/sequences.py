@@ -25,14 +25,20 @@ def _position(value: Value | None, default: int | None = None) -> int | None:
     return int(value.constant.item()) if value.constant is not None and value.constant.size == 1 else None
 
 
+def _split(node: Node) -> Value | None:
+    """Return the lengths that a SplitToSequence cuts, or `None` if it cuts single slices."""
+    split = node.optional_input(1)
+    return None if split is not None and split.has_shape and not split.rank and _position(split) == 1 else split
+
+
 def _is_unbind(node: Node) -> bool:
     """Say whether `node` cuts a tensor of known rank into single slices."""
-    return node.op is ops.SplitToSequence and node.optional_input(1) is None and node.input(0).has_shape
+    return node.op is ops.SplitToSequence and _split(node) is None and node.input(0).has_shape
 
 
 def _piece_count(node: Node) -> int | None:
     """Return how many pieces a SplitToSequence makes, if that is fixed."""
-    x, split = node.input(0), node.optional_input(1)
+    x, split = node.input(0), _split(node)
     if not x.has_shape or (split is not None and not split.has_shape):
         return None
     total = x.shape[node.attributes["axis"]]
@@ -73,7 +79,7 @@ def _given(node: Node, port: int) -> Callable[[], Value]:
 
 
 def _pieces(node: Node, count: int) -> list[Callable[[], Value]]:
-    x, split, axis = node.input(0), node.optional_input(1), node.attributes["axis"]
+    x, split, axis = node.input(0), _split(node), node.attributes["axis"]
     parts: list[Value] = []
 
     def piece(index: int) -> Value:
@@ -101,11 +107,11 @@ def pick_from_sequence(node: Node) -> Value | None:
         return elements[at]() if -len(elements) <= at < len(elements) else None
     if source.op is not ops.SplitToSequence or not source.input(0).has_shape:
         return None
-    x, split, axis = source.input(0), source.optional_input(1), source.attributes["axis"]
+    x, split, axis = source.input(0), _split(source), source.attributes["axis"]
     if split is None:
         return ops.Gather(x, reshape(position, *[1] * bool(source.attributes["keepdims"])), axis=axis)
-    if not split.has_shape or split.rank:
-        return None
+    if not split.has_shape or split.rank or not (source.attributes["keepdims"] or split.constant is not None):
+        return None  # in the last case, a length of 1 would drop the axis
     length, index = (reshape(ops.Cast(value, to=i64), 1) for value in (split, position))
     total = ops.Gather(ops.Shape(x), [axis])
     if at is None or at < 0:
@@ -127,7 +133,7 @@ def count_sequence(node: Node) -> Value | None:
         return node.graph.add_constant(np.int64(len(elements)))
     if source.op is not ops.SplitToSequence:
         return None
-    split = source.optional_input(1)
+    split = _split(source)
     if split is not None and (not split.has_shape or split.rank):
         return None
     total = ops.Gather(ops.Shape(source.input(0)), np.int64(source.attributes["axis"]))
@@ -219,14 +225,14 @@ def split_inside_loop(node: Node) -> tuple[Value, ...] | None:
         inner, source = old.inputs[port], node.input(port).producer
         if source.op is not ops.SplitToSequence or not source.input(0).has_shape or inner in old.outputs.values():
             return False
-        split = source.optional_input(1)
+        split = _split(source)
         is_even = split is None or (split.has_shape and not split.rank)
         return is_even and all(user.op in (ops.SequenceAt, ops.SequenceLength) for user in inner.consumers)
 
     if (port := next(filter(is_picked_from, range(len(old.inputs) - old.captures, len(old.inputs))), None)) is None:
         return None
     source, body = node.input(port).producer, _empty_body(old)
-    captured = list(filter(None, source.inputs))
+    captured = list(filter(None, (source.input(0), _split(source))))
     body.captures += len(captured) - 1
     with building(body):
         given = [body.add_input("", value.type) for value in (*old.inputs[:port], *captured, *old.inputs[port + 1 :])]

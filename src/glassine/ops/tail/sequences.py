@@ -107,19 +107,22 @@ def _(sequence: list[np.ndarray]) -> np.ndarray:
 def SplitToSequence(
     x: TensorType, split: TensorType | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> SequenceType:
-    """Cut `x` along `axis`: into single slices, into pieces of one length, or into pieces of the listed lengths."""
+    """Cut `x` along `axis`: into single slices, into pieces of one length, or into pieces of the listed lengths.
+
+    A length of 1 gives single slices, so `keepdims` applies. PyTorch exports `unbind` that way, for ONNX Runtime.
+    """
     uneven = SequenceType(x.with_shape(None))
     if x.known_shape is None:
         return uneven
     axis = normalize_axis(axis, x.rank)
     before, total, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if split is None:
+    if split is None or (split.known_shape == () and split.sizes == (1,)):
         return SequenceType(x.with_shape((*before, *[1] * bool(keepdims), *after)))
     if split.known_shape is None or split.sizes is None:
         return uneven
     if split.rank == 0:
         length = scalar_size(split, "the length of a piece", least=1)
-        even = length is not None and total % length == 0
+        even = length is not None and total % length == 0 and (bool(keepdims) or dims.is_at_most(2, length))
     else:
         for size in split.sizes:
             require_at_most(0, size, "a piece cannot have length {}", size)
@@ -137,7 +140,8 @@ def _(x: np.ndarray, split: np.ndarray | None = None, *, axis: int, keepdims: in
         length = 1 if split is None else int(split)
         spans = [(start, start + length) for start in range(0, x.shape[axis], length)]
     pieces = [x[(*[slice(None)] * (axis % x.ndim), slice(*span))] for span in spans]
-    return pieces if keepdims or split is not None else [piece.squeeze(axis) for piece in pieces]
+    are_slices = split is None or (split.ndim == 0 and split == 1)
+    return [piece.squeeze(axis) for piece in pieces] if are_slices and not keepdims else pieces
 
 
 @op
