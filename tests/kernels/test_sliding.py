@@ -8,11 +8,21 @@ import glassine
 from glassine import insight, ops
 from glassine.dtypes import f32, u8
 from glassine.ir import interpret, trace
+from glassine.jit import target
 from glassine.lower.auction import preferring
 from glassine.ops import Conv
 
 SIZES = [dict(zip("nhw", run)) for run in [(1, 1, 1), (2, 19, 75), (0, 3, 3)]]
-GROUPS = [(37, 1, 1), (21, 1, 2), (9, 1, 3), (19, 4, 4), (3, 5, 2), (2, 6, 24), (1, 3, 20)]
+GROUPS = [
+    (37, 1, 1),
+    (21, 1, 2),
+    (9, 1, 3),
+    (19, 4, 4),
+    (3, 5, 2),
+    (2, 6, 2 * target().lanes - 3),
+    (1, 1, 20),
+    (1, 3, 20),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ _EXACT_IN_FLOAT = 2**24 // (255 * 128)
 
 # Where this kernel beats the GEMM driver, measured on single layers.
 _MOST_PLANES = 16
-_FEW_CHANNELS = 8
+_SHORT_ROW = 9
 _FEW_VECTORS = 2
 _MOST_ROWS, _MOST_STRIDE = 1024, 64
 _ADVANTAGE = 1.25  # the driver's own bid does not count what narrow panels and short taps cost it
@@ -52,7 +52,7 @@ def offer_direct(problem: Convolution, context: Context) -> Offer | str:
     vectors = dims.ceildiv(problem.filters // problem.groups, target().lanes)
     if problem.taps[-1] <= problem.window.strides[-1] or problem.window.dilations[-1] > 1:
         return "neighbouring windows share no inputs"
-    if vectors > _FEW_VECTORS and problem.channels >= _FEW_CHANNELS:
+    if vectors * problem.window.strides[-1] > _FEW_VECTORS and problem.channels * problem.taps[-1] > _SHORT_ROW:
         return "its groups are wide enough for a matrix product"
     if problem.image.dtype is not f32 and not _has_quads(problem):
         return "for bytes it needs constant weights and a dot product instruction"
