@@ -6,6 +6,7 @@ import glassine
 from glassine.dtypes import boolean, f32
 from glassine.ir import interpret, trace
 from glassine.jit import target
+from glassine.lower.auction import preferring
 from glassine.ops import Concat, IsNaN, Reshape, Shape, Softmax, Transpose, Where
 
 LENGTHS = [{"s": s, "t": t} for s, t in [(1, 1), (5, 7), (16, 16), (77, 140), (197, 300), (0, 3), (3, 0)]]
@@ -78,7 +79,8 @@ def test_weights_that_are_also_an_output_are_not_fused_away():
 def test_attention_in_bf16_is_right_to_its_precision(depth):
     heads = HEADS | {"q": f32[2, 3, "s", depth], "k": f32[2, 3, "t", depth]}
     graph = trace(lambda q, k, v, m: Softmax(scores(q, k) / 6.0 + m) @ v, **heads, m=f32["s", "t"])
-    model = glassine.compile(graph, precision="bf16", backend="jit")
+    with preferring("bf16"):
+        model = glassine.compile(graph, precision="bf16", backend="jit")
     assert "bf16" in model.plan.steps[-1].detail
     for sizes in LENGTHS:
         feed = feed_for(graph, sizes)

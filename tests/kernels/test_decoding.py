@@ -9,6 +9,7 @@ from glassine import ops
 from glassine.dtypes import f32, i4, i8, i32, i64, u4, u8
 from glassine.errors import InputError, OptionError, RunError
 from glassine.ir import interpret, trace
+from glassine.lower.auction import preferring
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention
 from glassine.ops.nn.microsoft_quantized import GatherBlockQuantized, MatMulNBits
 
@@ -40,7 +41,8 @@ def test_packed_product_in_float(each_target, bits, block, zero_points):
 @pytest.mark.parametrize(("bits", "block", "zero_points"), FORMATS)
 def test_rounding_activations_loses_nothing_but_their_rounding(each_target, bits, block, zero_points):
     graph = trace(product(bits, block, zero_points, 4), a=f32[2, "n", 75])
-    model = glassine.compile(graph)
+    with preferring("blockwise"):
+        model = glassine.compile(graph)
     assert [step.detail for step in model.plan.steps] == [f"GEMM over {bits}-bit weights, with int8 activations"]
     for rows in (1, 2, 70):
         a = random_bytes(2, rows, 75).clip(1) - np.float32(128)

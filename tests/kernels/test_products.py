@@ -6,6 +6,7 @@ import glassine
 from glassine.dtypes import bf16, f32
 from glassine.ir import trace
 from glassine.jit import target
+from glassine.lower.auction import preferring
 from glassine.ops import Gather, Gelu, Gemm, MatMul, Relu, Transpose
 
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 77, 197)]
@@ -67,7 +68,8 @@ def test_sparse_or_infinite_weights_are_not_paired(w):
 @pytest.mark.parametrize(("depth", "columns"), [(32, 5), (33, 50), (1001, 130)])
 def test_bf16_products_are_the_f32_sums_of_rounded_factors(depth, columns):
     x, w = weights(77, depth, seed=2), weights(depth, columns)
-    found, detail = product(x, w, precision="bf16", backend="jit")
+    with preferring("bf16"):
+        found, detail = product(x, w, precision="bf16", backend="jit")
     assert "bf16" in detail
     assert_close(found, x.astype(bf16.numpy).astype("f4") @ w.astype(bf16.numpy).astype("f4"))
 

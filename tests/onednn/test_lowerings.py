@@ -1,7 +1,5 @@
 """Each primitive against the NumPy reference, at awkward and at changing sizes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from native import assert_close, feed_for, weights
@@ -11,7 +9,6 @@ from glassine import ops
 from glassine.dtypes import f32, i32
 from glassine.ir import interpret, trace
 from glassine.jit import targets
-from glassine.jit.launch import compiling_for
 from glassine.onednn.primitives import Primitive
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -208,18 +205,3 @@ def test_bf16_rounds_the_operands_and_sums_in_f32(cache, op):
     expected = interpret(trace(lambda x: op(x, w16), x=f32[shape]), {"x": x16})
     assert_close(*model.run({"x": x}).values(), *expected.values())
     assert cache.entry_count
-
-
-@pytest.mark.parametrize(("precision", "steps"), [("bf16", 2), ("f32", 0)])
-def test_auto_uses_it_for_bf16_on_a_cpu_with_amx(precision, steps):
-    here = targets.current()
-    if not here.has("avx512bf16"):
-        pytest.skip("this CPU has no bf16 dot products")
-    with compiling_for(replace(here, features=(*here.features, "amx-bf16"))):  # our own code has no tile instructions
-        details = check(
-            lambda x: ops.MatMul(ops.Conv(x, weights(32, 32, 1)), weights(64, 64)),
-            options={"precision": precision},
-            tolerance=2e-2,
-            x=f32[2, 32, 64],
-        )
-    assert len(details) == steps

@@ -55,7 +55,7 @@ def compile(
         memory_limit=memory_limit,
         target=requested_target(),
     )
-    if precision == "bf16" and backend != "reference" and not target().has_bf16:
+    if precision == "bf16" and backend != "reference" and not (target().has_bf16 or target().has_tiles):
         warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=2)
     if progress is not None:
         progress("reading", 0, 1)

@@ -83,4 +83,6 @@ def _cpu() -> str:
     except OSError:
         first = []
     fields = {name.strip(): value for name, _, value in first if name.strip() in _CPU_FIELDS}
+    if "amx_tile" in fields.get("flags", ""):
+        fields["may use tiles"] = str(targets.may_use_tiles())
     return repr(fields if "flags" in fields or "Features" in fields else targets.current())

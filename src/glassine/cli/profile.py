@@ -64,7 +64,7 @@ def command(
     if json:
         summary = {key: getattr(result, key) for key in ("seconds", "runs", "threads", "peak_gflops", "accounted")}
         details = {"memory": asdict(result.memory), "nodes": list(map(asdict, result.fates))}
-        print_json(summary | {"costs": [_as_json(cost, result) for cost in costs]} | details)
+        print_json(summary | {"costs": [_as_json(cost) for cost in costs]} | details)
         return
     print(result.table(by, depth, top or None), end="\n\n")
     if rest := costs[top:] if top else ():
@@ -74,15 +74,17 @@ def command(
         print(f"Saved {trace}, which Perfetto opens.")
 
 
-def _as_json(cost: Cost, result: Profile) -> dict[str, Any]:
-    return asdict(cost) | {"gflops": cost.gflops, "share_of_peak": cost.gflops / result.peak_gflops}
+def _as_json(cost: Cost) -> dict[str, Any]:
+    return asdict(cost) | {"gflops": cost.gflops, "share_of_peak": cost.share_of_peak}
 
 
 def _print_summary(result: Profile) -> None:
     gflops = sum(cost.flops for cost in result.steps) / result.seconds / 1e9
+    share = sum(cost.seconds_at_peak for cost in result.steps) / result.seconds
+    peaks = ", ".join(f"{rate:,.0f} in {units}" for units, rate in result.peaks.items())
     print(
         f"A run takes {format_seconds(result.seconds)} (median of {result.runs}, threads: {result.threads}): "
-        f"{gflops:,.1f} GFLOP/s, {gflops / result.peak_gflops:.0%} of this machine's {result.peak_gflops:,.0f}."
+        f"{gflops:,.1f} GFLOP/s, {share:.0%} of this machine's peak ({peaks})."
     )
     words = {"step": "in steps", "constant": "constants", "view": "views"}
     fates = Counter(words.get(f.status) or " by ".join(filter(None, (f.status, f.by))) for f in result.fates)

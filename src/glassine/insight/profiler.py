@@ -49,6 +49,13 @@ class Cost:
     operator: str = ""
     kernel: str = ""
     scope: tuple[str, ...] = ()
+    seconds_at_peak: float = 0.0
+    """What its arithmetic would take at the measured peak of the units that it ran on."""
+
+    @property
+    def share_of_peak(self) -> float:
+        """Its speed over the peak of the units that it ran on."""
+        return self.seconds_at_peak / self.seconds if self.seconds else 0.0
 
     @property
     def gflops(self) -> float:
@@ -74,6 +81,8 @@ class Profile:
     timeline: tuple[Span, ...] = field(repr=False)
     """The steps of the median run, in nanoseconds from its start."""
     plan: Plan = field(repr=False)
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """The peak in GFLOP/s of each kind of unit that a step ran on, such as "f32" or "bf16 tiles"."""
 
     @property
     def accounted(self) -> float:
@@ -111,7 +120,7 @@ class Profile:
         rows = []
         for cost in costs:
             time = format_seconds(cost.seconds), f"{cost.share:.1%}"
-            speed = (f"{cost.gflops:,.1f}", f"{cost.gflops / self.peak_gflops:.0%}") if cost.flops else ("", "")
+            speed = (f"{cost.gflops:,.1f}", f"{cost.share_of_peak:.0%}") if cost.flops else ("", "")
             counts = format_bytes(cost.bytes), f"{cost.calls:,}", f"{len(cost.nodes):,}"
             rows.append([cost.name, *time, *speed, *counts, cost.kernel and f"{cost.operator}: {cost.kernel}"])
         kernel = "Kernel" if any(cost.kernel for cost in costs) else ""
@@ -132,7 +141,8 @@ class Profile:
 def _total(name: str, costs: Sequence[Cost]) -> Cost:
     columns = zip(*((x.seconds, x.share, x.flops, x.bytes, x.calls) for x in costs))
     seconds, share, flops, size, calls = map(sum, columns)
-    return Cost(name, seconds, share, flops, size, calls, tuple(dict.fromkeys(node for x in costs for node in x.nodes)))
+    nodes = tuple(dict.fromkeys(node for x in costs for node in x.nodes))
+    return Cost(name, seconds, share, flops, size, calls, nodes, seconds_at_peak=sum(x.seconds_at_peak for x in costs))
 
 
 class Stopwatch(Observer):
@@ -184,32 +194,37 @@ def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
     times = [_own_times(watch.spans, history.plan) for watch in watches]
     medians = {step: statistics.median(run[step] for run in times) for step in history.plan.walk()}
     calls, total = Counter(span.step for span in typical.spans), sum(medians.values()) or 1
+    units = {step: step.decision.units if step.decision else "f32" for step in medians}
+    peaks = {name: measure_gflops(threads, name) for name in dict.fromkeys(["f32", *units.values()])}
 
     def cost(step: Step) -> Cost:
         lead = history.nodes.get(step.origins[0]) if step.origins else None
+        flops = meter.count(step.flops) * calls[step]
         return Cost(
             name=step.name,
             seconds=medians[step] / 1e9,
             share=medians[step] / total,
-            flops=meter.count(step.flops) * calls[step],
+            flops=flops,
             bytes=meter.traffic(step) * calls[step],
             calls=calls[step],
             nodes=step.origins,
             operator=step.operator,
             kernel=step.detail,
             scope=scope_of(lead) if lead else (),
+            seconds_at_peak=flops / peaks[units[step]] / 1e9,
         )
 
     return Profile(
         seconds=typical.elapsed / 1e9,
         runs=len(watches),
         threads=threads,
-        peak_gflops=measure_gflops(threads),
+        peak_gflops=peaks["f32"],
         steps=tuple(map(cost, medians)),
         fates=tuple(history.fates),
         memory=meter.memory(calls),
         timeline=tuple(s._replace(start=s.start - typical.began, end=s.end - typical.began) for s in typical.spans),
         plan=history.plan,
+        peaks=peaks,
     )
 
 

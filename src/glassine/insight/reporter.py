@@ -42,7 +42,7 @@ def report(model: Model, feed: Mapping[str, Any], *, title: str | None = None, r
         for box in boxes_of.get(story.fate.node, ()):
             _tell(before.boxes[box], story)
 
-    after, step_boxes = _draw_plan(timed.plan, costs, timed.peak_gflops, Meter(watches[0].executor))
+    after, step_boxes = _draw_plan(timed.plan, costs, Meter(watches[0].executor))
     for step, box in step_boxes.items():
         after.boxes[box].links = links = [other for origin in step.origins for other in boxes_of.get(origin, ())]
         for other in links:
@@ -72,7 +72,7 @@ def _tell(box: Box, story: Story) -> None:
     box.is_idle = story.fate.status != "step"
 
 
-def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float, meter: Meter) -> tuple[Picture, dict[Step, int]]:
+def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], meter: Meter) -> tuple[Picture, dict[Step, int]]:
     picture, boxes = Picture("Compiled plan"), dict[Step, int]()
     slots = meter.slots
     writers: dict[str, list[int]] = {}
@@ -88,7 +88,7 @@ def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float, meter: Meter
         for step in steps:
             for region in step.regions:
                 place(region.steps)
-            facts = {"Kernel": [f"{step.kind}: {step.detail}", *_speed(costs[step], peak)]}
+            facts = {"Kernel": [f"{step.kind}: {step.detail}", *_speed(costs[step])]}
             facts |= {"Inputs": ports(step.inputs), "Outputs": ports(step.outputs)}
             drawn = Box(step.name, step.operator, (), facts, costs[step].seconds, not costs[step].calls)
             box = boxes[step] = picture.add(drawn)
@@ -103,10 +103,10 @@ def _draw_plan(plan: Plan, costs: Mapping[Step, Cost], peak: float, meter: Meter
     return picture, boxes
 
 
-def _speed(cost: Cost, peak: float) -> list[str]:
+def _speed(cost: Cost) -> list[str]:
     if not cost.calls:
         return ["It did not run on these inputs."]
-    speed = [f"{cost.gflops:,.1f} GFLOP/s, {cost.gflops / peak:.0%} of the peak"] if cost.flops else []
+    speed = [f"{cost.gflops:,.1f} GFLOP/s, {cost.share_of_peak:.0%} of the peak"] if cost.flops else []
     return [*speed, f"{format_bytes(cost.bytes)} read and written" + (f" in {cost.calls:,} calls" * (cost.calls > 1))]
 
 
@@ -118,7 +118,7 @@ def _run(timed: Profile, costs: Mapping[Step, Cost], boxes: Mapping[Step, int]) 
         "seconds": timed.seconds if is_whole else spans[-1][-1],
         "note": "the median run" if is_whole else f"the first {len(spans):,} of {len(timed.timeline):,} calls",
         "spans": spans,
-        "peak": timed.peak_gflops,
+        "peaks": dict(timed.peaks),
         "bandwidth": measure_bandwidth(timed.threads) / 1e9,
         "points": [(boxes[step], cost.flops / cost.bytes, cost.gflops) for step, cost in working.items()],
     }

@@ -16,7 +16,7 @@ import llvmlite
 from glassine.errors import UnsupportedError
 from glassine.jit import codegen, loader
 from glassine.jit.emitter import ENTRY, Emitter
-from glassine.jit.targets import Target
+from glassine.jit.targets import Target, may_use_tiles
 
 VERSION = llvmlite.__version__
 
@@ -66,6 +66,8 @@ class Code:
     def address(self) -> int:
         """The function's address, which is valid for as long as this object lives."""
         if self._loaded is None:
+            if self.target.has("amx-tile") and not may_use_tiles():
+                raise UnsupportedError("this code needs AMX, which the system does not let this process use")
             image, imports = self.image, _imports() | {code.symbol: code.address for code in self.callees}
             with _lock:
                 self._loaded = self._loaded or loader.load(image, ENTRY, imports) or _link(image, imports)

@@ -44,6 +44,12 @@ def to_bf16(x: Number) -> Number:
     return _instruction("vcvtneps2bf16 $1, $0", "=v,v", u16, x)
 
 
+def pair_to_bf16(low: Number, high: Number) -> Number:
+    """The same for two registers, into one."""
+    assembly = 'asm "vcvtne2ps2bf16 $2, $1, $0", "=v,v,v"'
+    return Number(emitter().builder.call(llvm_type(u16, 2 * WIDTH), assembly, [high.ir, low.ir]), u16, 2 * WIDTH)
+
+
 def opaque(x: Number) -> Number:
     """Return an integer of which LLVM knows nothing, so that it keeps it in a register."""
     return x.like(emitter().builder.call(x.ir.type, 'asm "", "=r,0"', [x.ir]))

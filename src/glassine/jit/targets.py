@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,8 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
     """A core's data caches. A baseline has typical ones."""
+    emulates_tiles: bool = False
+    """Tile operations are spelled in plain vector code, so that any CPU can test the kernels that use them."""
 
     def l1_share(self, part: float) -> int:
         """Return the bytes of a `part` of L1, for sizing a block."""
@@ -62,6 +66,16 @@ class Target:
         """Whether it has the dot products of bf16 pairs that our kernels use."""
         return self.has("avx512bf16")
 
+    @property
+    def bf16_speedup(self) -> float:
+        """How many times as fast as f32 its vectors multiply bf16. Only AMD's cores gain."""
+        return 1.8 if self.cpu.startswith("znver") else 0.65
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether kernels may use tile registers."""
+        return self.emulates_tiles or all(map(self.has, _AMX))
+
     def has(self, feature: str) -> bool:
         """Say whether the CPU has `feature`, by its LLVM name."""
         return feature in self.features
@@ -69,8 +83,19 @@ class Target:
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_AMX = ("amx-tile", "amx-bf16", "amx-int8")
 
 TARGETS = {
+    "amx": Target(
+        "amx",
+        "x86_64-unknown-linux-gnu",
+        "x86-64-v4",
+        (*_AVX512, "avx512vnni", "avx512bf16", *_AMX),
+        16,
+        32,
+        48 << 10,
+        2 << 20,
+    ),
     "avx512": Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", _AVX512, 16, 32),
     "avx2": Target("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", _AVX2, 8, 16),
     "sse2": Target("sse2", "x86_64-unknown-linux-gnu", "x86-64", ("sse2",), 4, 16),
@@ -102,7 +127,22 @@ def _ask_llvm() -> tuple[str, str, dict[str, bool]]:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot ask on every system
         features = {}
+    if features.get("amx-tile") and not may_use_tiles():
+        features = _without_tiles(features)
     return llvm.get_process_triple().replace("arm64", "aarch64"), llvm.get_host_cpu_name(), features
+
+
+@functools.cache
+def may_use_tiles() -> bool:
+    """Ask the system, once, to let this process use AMX. The answer holds for all its threads, and after a fork."""
+    if sys.platform != "linux":
+        return sys.platform == "win32"  # which needs no asking
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return os.uname().machine == "x86_64" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+def _without_tiles(features: dict[str, bool]) -> dict[str, bool]:
+    return {feature: present and not feature.startswith("amx") for feature, present in features.items()}
 
 
 def _runs(baseline: Target) -> bool:
@@ -123,7 +163,9 @@ def _choose(name: str) -> Target:
         raise OptionError(f"{SETTING} is {name!r}, but this CPU runs only {', '.join(names)}")
     baseline = TARGETS[name or names[0]]
     baseline = replace(baseline, triple=triple, **_host_caches())
-    if baseline.name != names[0]:
+    if (baseline.name, names[0]) == ("avx512", "amx"):
+        features = _without_tiles(features)
+    elif baseline.name != names[0]:
         return baseline
     # A virtual machine may hide features that the CPU's name implies, so the absent ones are listed too.
     listed = tuple(sorted(feature if present else f"-{feature}" for feature, present in features.items()))

@@ -259,7 +259,7 @@ def scratch(dtype: DType, *shape: Dim) -> Tensor:
 
 
 def local(dtype: DType, *shape: int) -> Tensor:
-    """Return uninitialised, aligned memory on the stack, for a routine, which has no scratch. Keep it under a page."""
+    """Return uninitialised, aligned memory on the stack, for a routine, which has no scratch. Keep it small."""
     prologue = emitter().prologue
     cell = prologue.effect(POINTER, f"alloca i8, i64 {dims.prod(shape) * dtype.itemsize}, align {ALIGNMENT}")
     return Tensor.dense(Number(prologue.convert("ptrtoint", cell, WORD), i64), dtype, shape)

@@ -74,7 +74,9 @@ class Context:
                 answers[winner] = reason
                 continue
             losers = tuple(_bid(each, answer) for each, answer in answers.items() if each is not winner)
-            decision = Decision(_bid(winner, offer), offer.kernel, offer.precision, offer.notes, losers)
+            decision = Decision(
+                _bid(winner, offer), offer.kernel, offer.precision, offer.notes, losers, offer.units or offer.precision
+            )
             return Choice(offer, winner.engine, decision)
         return next(map(str, answers.values()), f"{node.op} has no native kernel")
 

@@ -77,6 +77,8 @@ class Offer:
     cycles: float = 0
     """Expected of one core in a typical run. They need to be right only beside other offers for the node."""
     precision: str = "f32"
+    units: str = ""
+    """The number format whose peak rate bounds it, unless that is the one named like its precision."""
     notes: tuple[str, ...] = ()
     keeps_sums_exact: bool = True
     """If not, it loses wherever the model can tell how the node rounds."""

@@ -47,7 +47,7 @@ CANDIDATES: tuple[Candidate, ...] = (
     *blockwise.CANDIDATES,
     *algorithms.CANDIDATES,
     transposed.by_phases,
-    fused.attention,
+    *fused.CANDIDATES,
     *decoding.CANDIDATES,
     recurrent.recurrent,
     *quantization.CANDIDATES,

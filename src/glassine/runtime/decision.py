@@ -34,6 +34,8 @@ class Decision:
     """What the factors of its products are rounded to: "f32", "bf16" or "int8"."""
     notes: tuple[str, ...] = ()
     losers: tuple[Bid, ...] = ()
+    units: str = "f32"
+    """The number format whose peak rate bounds it, such as "f32" or "bf16 tiles"."""
 
     def __str__(self) -> str:
         kernel = f"int8 {self.kernel}" if self.precision == "int8" else self.kernel

@@ -67,8 +67,8 @@ class Charts {
   drawRoofline() {
     const svg = byId("roofline");
     const { width, height } = svg.getBoundingClientRect();
-    const { peak, bandwidth, points } = this.run;
-    const top = Math.log10(Math.max(peak, largest(points.map((point) => point[2])))) + 0.4;
+    const { peaks, bandwidth, points } = this.run;
+    const top = Math.log10(Math.max(...Object.values(peaks), largest(points.map((point) => point[2])))) + 0.4;
     const x = (intensity) => 44 + ((width - 64) * (clamp(Math.log10(intensity), -1, 3) + 1)) / 4;
     const y = (speed) => 4 + ((height - 28) * clamp(top - Math.log10(speed), 0, 3.5)) / 3.5;
     const label = (at, anchor, text) => shape("text", { ...at, class: "faint", "text-anchor": anchor }, text);
@@ -83,14 +83,16 @@ class Charts {
       marks.push(shape("line", { x1: 44, x2: width - 20, y1: at, y2: at, class: "grid" }));
       marks.push(label({ x: 38, y: at + 4 }, "end", `${Number((10 ** power).toPrecision(1))}`));
     }
-    const roof = [0.1, peak / bandwidth, 1000].map((at) => `${x(at)},${y(Math.min(peak, at * bandwidth))}`);
-    marks.push(shape("polyline", { points: roof.join(" "), class: "roof" }));
+    for (const [units, peak] of Object.entries(peaks)) {
+      const roof = [0.1, peak / bandwidth, 1000].map((at) => `${x(at)},${y(Math.min(peak, at * bandwidth))}`);
+      marks.push(shape("polyline", { points: roof.join(" "), class: "roof" }));
+      marks.push(label({ x: width - 24, y: y(peak) - 4 }, "end", `peak ${peak.toFixed(0)} in ${units}`));
+    }
     for (const [number, intensity, speed] of points) {
       const r = 2 + 4 * Math.sqrt(this.boxes[number].seconds / this.hottest);
       const hint = `${speed.toFixed(1)} GFLOP/s at ${intensity.toFixed(1)} FLOP per byte`;
       marks.push(this.markOf("circle", "dot", number, { cx: x(intensity), cy: y(speed), r }, hint));
     }
-    marks.push(label({ x: width - 24, y: y(peak) - 4 }, "end", `peak ${peak.toFixed(0)}`));
     marks.push(label({ x: 50, y: 14 }, "start", `memory ${bandwidth.toFixed(0)} GB/s`));
     svg.replaceChildren(...marks);
   }

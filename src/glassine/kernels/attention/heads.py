@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from glassine import dims
+from glassine.dims import Dim
 from glassine.dtypes import f32, u16
 from glassine.jit import Lanes, Number, Tensor, Variable, at_most, lanes, loop, number, pinned, scratch, select, target
+from glassine.jit.bfloat16 import interleave
 from glassine.jit.tensor import memory
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.formats import bfloat16
@@ -21,15 +23,17 @@ class Head:
     """Holds `keys` and `values` as `[panel, word, column]`, the right operands of the two products."""
 
     per_word = 1
+    grain = _UNROLL
+    """The words of keys that `weigh` takes at a time."""
 
     def __init__(self, keys: Any, depth: Any, features: Any) -> None:
-        wide, words = panels.width(features), dims.ceildiv(depth, self.per_word)
-        self.keys = scratch(f32, panels.count(keys), words, panels.width())
+        width, wide = self._width(None), self._width(features)
+        self.keys = scratch(f32, panels.count(keys, width), self._depth_words(depth), width)
         self.values = scratch(f32, panels.count(features, wide), self._words(keys), wide)
 
     def pack(self, k: Tensor, v: Tensor) -> None:
         """Lay out `k[key, depth]` and `v[key, feature]`, padded with zeros."""
-        (keys, features), size, width, wide = v.shape, target().lanes, panels.width(), self.values.shape[-1]
+        (keys, features), size, width, wide = v.shape, target().lanes, self.keys.shape[-1], self.values.shape[-1]
         for panel in loop(self.keys.shape[0]):
             count = at_most(keys - number(panel) * width, width)
             for word in loop(select(count < width, self.keys.shape[1], 0)):
@@ -71,8 +75,14 @@ class Head:
                 add_products(sums, (a[i, k + u] for i in range(len(sums))), columns, self._accumulate)
 
     def _words(self, keys: Any) -> Any:
-        step = self.per_word * _UNROLL
-        return (keys + step - 1) // step * _UNROLL
+        step = self.per_word * self.grain
+        return (keys + step - 1) // step * self.grain
+
+    def _depth_words(self, depth: Dim) -> Dim:
+        return dims.ceildiv(depth, self.per_word)
+
+    def _width(self, columns: Dim | None) -> int:
+        return panels.width(columns)
 
     def _accumulate(self, total: Number, a: Number, b: Number) -> Number:
         return total + a * b
@@ -91,7 +101,7 @@ class Bfloat16Head(Head):
 
     def __init__(self, keys: Any, depth: Any, features: Any) -> None:
         super().__init__(keys, depth, features)
-        self._rounded = scratch(f32, panels.width(), self.keys.shape[1])
+        self._rounded = scratch(f32, self.keys.shape[2], self.keys.shape[1])
 
     def stage(self, query: Tensor, words: Tensor, scale: float) -> None:
         bfloat16.round_row([(0, query)], words, query.shape[0], scale)
@@ -108,4 +118,4 @@ class Bfloat16Head(Head):
         return self._rounded.sliced(0, 0, k.shape[0])
 
     def _word(self, rows: Sequence[Number]) -> Number:
-        return bfloat16.interleave(*rows)
+        return interleave(*rows)

@@ -11,6 +11,7 @@ from typing import Any
 from glassine import jit
 from glassine.dtypes import DType, f64
 from glassine.jit import Number, at_least, at_most, clamp, select
+from glassine.jit.bfloat16 import to_bf16
 from glassine.jit.bytes import round_to_bytes
 from glassine.jit.math import INFINITY, cos, exp_of_negative, library, sin
 from glassine.kernels.elementwise.narrow import from_bits, to_bits
@@ -138,6 +139,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "Cast": _cast,
     "FromBits": from_bits,
     "ToBits": to_bits,
+    "RoundToBfloat16": to_bf16,
     "RoundToBytes": round_to_bytes,
 }
 

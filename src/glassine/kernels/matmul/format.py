@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -59,6 +60,23 @@ class Packed:
     """Whatever else `Format.pack` gave."""
 
 
+@dataclass(frozen=True)
+class Budget:
+    """The limits of a task. The bytes are parts of the caches, chosen on bert-128, minilm-b16 and resnet50."""
+
+    pass_bytes: int
+    """Of one panel, in one pass along the depth."""
+    group_bytes: int
+    """Of all its panels, in one pass."""
+    block_bytes: int
+    """Of its rows."""
+    columns: int = 256
+    rows: tuple[int, int] = (64, 192)
+    """The least and the most that share weights which stream from memory."""
+    resident_rows: int = 48
+    """The most, if the weights stay in L2."""
+
+
 class Work(NamedTuple):
     """One call of a tile: `height` rows of a block from `row`, and the steps of `b`, which begin at `start`."""
 
@@ -76,6 +94,10 @@ class Stage:
     def __init__(self, a: Rows, b: Packed, capacity: int, pass_depth: Dim) -> None:
         """Set up for at most `capacity` rows, which are summed `pass_depth` steps at a time."""
         self.a, self.b, self.capacity, self.pass_depth = a, b, capacity, pass_depth
+
+    def running(self, rows: Dim) -> AbstractContextManager[None]:
+        """Return the context in which a thread does its tasks, of a product of so many rows."""
+        return nullcontext()
 
     def fill(self, cut: Cut, count: Index) -> None:
         """Take in a new block of so many rows."""
@@ -99,20 +121,23 @@ class Format(Tile):
     """What the factors are rounded to, as `compile` spells it."""
     note: ClassVar[str] = ""
     """What a step's description says of it, beyond the precision."""
+    units: ClassVar[str] = ""
+    """The format whose peak rate bounds it, unless that is the one named like its precision."""
     operand: ClassVar[DType] = f32
     """The type of the left operand in memory."""
     keeps_sums_exact: ClassVar[bool] = True
-    """Whether it adds up the products themselves, so that sums which are exact in any order come out exact."""
+    """Whether it adds up the products themselves, so that sums which are exact in any order come out exact.
+
+    If not, it must still keep out an input whose weights are all zero.
+    """
     reads_strided_rows: ClassVar[bool] = False
     stage: ClassVar[type[Stage]] = Stage
     packer: ClassVar[Kernel[Any] | None] = None
     """Does what `pack` does at run time, into `[..., panel, tap, word, column]`, if the format can."""
     driver: ClassVar[Kernel[Any] | None] = None
     """Stands in for `gemm`, if the product is not one of panels."""
-    group_share: ClassVar[float] = 1.33
-    """What one task's panels may take, over the size of L1. Chosen on bert-128, minilm-b16 and resnet50."""
-    unpacking: ClassVar[int] = 0
-    """The cycles that a vector of panels takes a task, however few its rows."""
+    granule: ClassVar[int] = 1
+    """A tile costs as much as if its rows were rounded up to a multiple of this."""
 
     def obstacle(self, product: Product) -> str | None:
         """Say why it cannot take a product of these sizes on this target, if so."""
@@ -125,6 +150,14 @@ class Format(Tile):
     def speedup(self, product: Product) -> float:
         """Return how many times as fast as plain f32 it is expected to be."""
         return 1.0
+
+    def budget(self) -> Budget:
+        """Return how large a task may be."""
+        return Budget(target().l2_share(0.1), target().l1_share(1.33), target().l2_share(0.2))
+
+    def cycles(self, rows: Dim, words: Dim) -> Dim:
+        """Return roughly how long its tiles take for so many rows against so many words of panels."""
+        return rows * words // (2 * target().lanes)
 
     def width(self, columns: Dim) -> int:
         """Return the columns of a panel."""

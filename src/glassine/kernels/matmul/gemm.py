@@ -16,17 +16,13 @@ from glassine.jit.launch import Launch
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
 from glassine.kernels.elementwise.formula import Destination
-from glassine.kernels.matmul.format import Packed, Work
-from glassine.kernels.matmul.rows import WORD, Rows, cover, split
+from glassine.kernels.matmul.format import Packed, Stage, Work
+from glassine.kernels.matmul.rows import WORD, Cut, Rows, cover, split
 from glassine.kernels.matmul.tile import Prefetch
 
-# Parts of L2, chosen on bert-128, minilm-b16, minilm-int8 and resnet50.
-_BLOCK_SHARE = 0.2
 _RESIDENT_SHARE = 0.2
-_PASS_SHARE = 0.1
+"""Weights that take no more than this part of L2 stay there."""
 
-_GROUP_COLUMNS = 256
-_RESIDENT_ROWS, _LEAST_ROWS, _MOST_ROWS = 48, 64, 192
 _TYPICAL = 256
 
 
@@ -43,23 +39,21 @@ class Blocking:
     @staticmethod
     def of(a: Rows, b: Packed) -> Blocking:
         """Fit a product to the target's cache."""
-        (panels, depth, pitch), form, share = b.panels.shape[-3:], b.format, target().l2_share
+        (panels, depth, pitch), form, budget = b.panels.shape[-3:], b.format, b.format.budget()
         panel_bytes = max(dims.estimate(depth * pitch, _TYPICAL), 1) * WORD
         count, grain = max(dims.estimate(panels, _TYPICAL), 1), form.grain(a)
 
         passes, pass_depth = 1, depth
-        if isinstance(depth, int) and isinstance(grain, int) and panel_bytes > share(_PASS_SHARE):
-            passes = dims.ceildiv(panel_bytes, share(_PASS_SHARE))
+        if isinstance(depth, int) and isinstance(grain, int) and panel_bytes > budget.pass_bytes:
+            passes = dims.ceildiv(panel_bytes, budget.pass_bytes)
             pass_depth = min(dims.round_up(dims.ceildiv(depth, passes), grain), depth)
 
-        most_panels = max(
-            1, min(target().l1_share(form.group_share) * passes // panel_bytes, _GROUP_COLUMNS // b.width)
-        )
+        most_panels = max(1, min(budget.group_bytes * passes // panel_bytes, budget.columns // b.width))
         groups = dims.ceildiv(count, most_panels)
 
-        streams = count * panel_bytes > share(_RESIDENT_SHARE)
-        fitting = share(_BLOCK_SHARE) // (max(dims.estimate(form.footprint(a, depth), _TYPICAL), 1) * WORD)
-        rows = min(max(fitting, _LEAST_ROWS), _MOST_ROWS) if streams else _RESIDENT_ROWS
+        streams = count * panel_bytes > target().l2_share(_RESIDENT_SHARE)
+        fitting = budget.block_bytes // (max(dims.estimate(form.footprint(a, depth), _TYPICAL), 1) * WORD)
+        rows = min(max(fitting, budget.rows[0]), budget.rows[1]) if streams else budget.resident_rows
         return Blocking(dims.round_up(rows, form.height), dims.ceildiv(count, groups), pass_depth, streams)
 
 
@@ -73,45 +67,52 @@ def launch_product(a: Rows, b: Packed, y: Destination) -> Launch:
 def gemm(a: Rows, b: Packed, y: Destination) -> None:
     """y[..., row, :] = a[..., row, :] @ b[...]."""
     *batch, rows, columns = y.shape
-    (panels, depth, pitch), width, full = b.panels.shape[-3:], b.width, b.format.height
-    most = Blocking.of(a, b)
-    blocks, groups, one_pass = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.depth == depth
-    span, staged = most.panels * width, memo()
-    sums = scratch(b.format.sums, full if one_pass else most.rows + full, span)
-    read, stage = a.reader(most.rows, y.shape), b.format.stage(a, b, most.rows, most.depth)
-    cost = dims.minimum(rows, most.rows) * most.panels * (depth * pitch + 2 * width * y.cycles) // (2 * target().lanes)
-    cost += most.panels * depth * pitch // target().lanes * b.format.unpacking
+    (panels, depth, pitch), form, most = b.panels.shape[-3:], b.format, Blocking.of(a, b)
+    blocks, groups, span = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.panels * b.width
+    staged = memo()
+    sums = scratch(form.sums, form.height + (0 if most.depth == depth else most.rows), span)
+    read, stage = a.reader(most.rows, y.shape), form.stage(a, b, most.rows, most.depth)
+    height = dims.minimum(rows, most.rows)
+    cost = form.cycles(height, most.panels * depth * pitch) + height * span * y.cycles // target().lanes
 
-    for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
-        first, count = split(rows, blocks, block)
-        cut, tiles = read(tuple(outer), first, count), (count + full - 1) // full
-        with when_new(staged, (*outer, block), (*batch, blocks)):
-            stage.fill(cut, count)
-        used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
-        filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
-        out = y[tuple(outer)].sliced(0, first, count).sliced(1, group * span, filled)
+    with stage.running(rows):
+        for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
+            first, count = split(rows, blocks, block, form.granule)
+            cut = read(tuple(outer), first, count)
+            with when_new(staged, (*outer, block), (*batch, blocks)):
+                stage.fill(cut, count)
+            used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
+            filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
+            out = y[tuple(outer)].sliced(0, first, count).sliced(1, group * span, filled)
+            _task(
+                stage, cut, b.panels[tuple(outer)].sliced(0, group * most.panels, used), sums, out, group * span, most
+            )
 
-        for start in loop(1) if one_pass else loop(0, depth, most.depth):
-            length = depth if one_pass else at_most(depth - start, most.depth)
-            weights = b.panels[tuple(outer)].sliced(0, group * most.panels, used).sliced(1, start, length)
-            following = weights.address(0, used * length)
-            for tile, row, height in cover(count, full):
-                c = sums if one_pass else sums.sliced(0, row, full)
-                is_last = True if one_pass else start + length == depth
-                with when(is_last):
-                    _prefetch_formula(out, row, height)
-                ahead = (
-                    Prefetch.share(following, tile, tiles, used * length, width)
-                    if most.streams
-                    else Prefetch(following)
-                )
-                by_panel = Tensor(c.base, c.dtype, (used, full, width), (width, span, 1), c.offset)
-                stage.multiply(cut, Work(row, height, start, weights, by_panel, ahead))
-                with when(is_last):
-                    for i in loop(height):
-                        finish = stage.finish(row + i, group * span)
-                        for j in lanes(filled, width=(4 if y.y.dtype.itemsize == 1 else 2) * target().lanes):
-                            out[row + i, j] = finish(c[i, j], j)
+
+def _task(
+    stage: Stage, cut: Cut, panels: Tensor, sums: Tensor, out: Destination, column: Index, most: Blocking
+) -> None:
+    """Multiply a block of rows by a group of panels, which begins at `column`."""
+    (count, filled), (used, depth, _), form, width = out.y.shape, panels.shape, stage.b.format, stage.b.width
+    one_pass, tiles = most.depth == depth, (count + form.height - 1) // form.height
+    for start in loop(1) if one_pass else loop(0, depth, most.depth):
+        length = depth if one_pass else at_most(depth - start, most.depth)
+        weights, is_last = panels.sliced(1, start, length), True if one_pass else start + length == depth
+        following = weights.address(0, used * length)
+        for tile, row, height in cover(count, form.height, form.granule):
+            c = sums if one_pass else sums.sliced(0, row, form.height)
+            with when(is_last):
+                _prefetch_formula(out, row, height)
+            ahead = (
+                Prefetch.share(following, tile, tiles, used * length, width) if most.streams else Prefetch(following)
+            )
+            by_panel = Tensor(c.base, c.dtype, (used, form.height, width), (width, c.strides[0], 1), c.offset)
+            stage.multiply(cut, Work(row, height, start, weights, by_panel, ahead))
+            with when(is_last):
+                for i in loop(height):
+                    finish = stage.finish(row + i, column)
+                    for j in lanes(filled, width=(4 if out.y.dtype.itemsize == 1 else 2) * target().lanes):
+                        out[row + i, j] = finish(c[i, j], j)
 
 
 def _prefetch_formula(out: Destination, row: Any, height: Index) -> None:

@@ -90,24 +90,33 @@ def pieces(a: Tensor | Pointers) -> tuple[Index, Index, Index, Index]:
 
 
 def runs(a: Tensor | Pointers) -> Iterator[tuple[Any, Tensor]]:
-    """Loop over the pieces of the first row of f32 in `a`, each with the place along the depth where it starts."""
+    """Loop over the pieces of the first row of `a`, as words that pass for f32, each with the word where it starts."""
     if isinstance(a, Pointers):
         for tap in loop(a.table.shape[0]):
             yield tap * a.depth, Tensor.dense(a.table[tap, 0], f32, (a.depth,))
-    else:
+    elif a.dtype is f32:
         yield 0, a[0]
+    else:
+        yield 0, Tensor.dense(a.address(), f32, (a.shape[-1] // per_word(a.dtype),))
 
 
-def split(count: Index, parts: Index, part: Index) -> tuple[Any, Any]:
-    """Return the start and the length of one of `parts` nearly equal pieces of `count`."""
-    each, extra = count // parts, count % parts
-    start, stop = (index * each + at_most(index, extra) for index in (part, part + 1))
-    return start, stop - start
+def split(count: Index, parts: Index, part: Index, granule: int = 1) -> tuple[Any, Any]:
+    """Return the start and the length of one of `parts` nearly equal pieces of `count`, cut at whole granules."""
+    granules = (count + granule - 1) // granule
+    each, extra = granules // parts, granules % parts
+    start, stop = ((index * each + at_most(index, extra)) * granule for index in (part, part + 1))
+    return start, (stop if granule == 1 else at_most(stop, count)) - start
 
 
-def cover(rows: Index, most: int) -> Iterator[tuple[Any, Any, Any]]:
-    """Loop over the fewest tiles of nearly equal height that cover `rows`: each one's number, first row and height."""
+def cover(rows: Index, most: int, granule: int = 1) -> Iterator[tuple[Any, Any, Any]]:
+    """Loop over the fewest tiles that cover `rows`: each one's number, first row and height.
+
+    Their heights are nearly equal, unless they come in granules.
+    """
     tiles = (rows + most - 1) // most
     each, extra = rows // at_least(tiles, 1), rows % at_least(tiles, 1)
     for tile in loop(tiles):
-        yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)
+        if granule > 1:
+            yield tile, tile * most, at_most(rows - tile * most, most)
+        else:
+            yield tile, tile * each + at_most(tile, extra), each + select(tile < extra, 1, 0)

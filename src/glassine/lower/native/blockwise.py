@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
 from glassine import dims
 from glassine.dtypes import f32, i4, i8, u4, u8
 from glassine.ir import Node
-from glassine.jit import Tensor
+from glassine.jit import Tensor, target
+from glassine.jit.tiles import SIDE
 from glassine.kernels.matmul.format import Packed
+from glassine.kernels.matmul.formats.amx_blockwise import LEAST_ROWS, AmxBlockwise
 from glassine.kernels.matmul.formats.blockwise import Blockwise, are_short, fields
 from glassine.kernels.quantization.tables import Table, gather_blocks
 from glassine.lower.auction import Context
@@ -43,14 +46,24 @@ def _unpackable(node: Node) -> str | None:
     return "its blocks are not whole words" if node.attributes["block_size"] * node.attributes["bits"] % 32 else None
 
 
-def _offer_product(node: Node, context: Context) -> Offer | str:
+def _offer_product(kind: type[Blockwise], node: Node, context: Context) -> Offer | str:
     if reason := first_obstacle(node, not_f32, _unpackable):
         return reason
     bits, block, has_offsets = node.attributes["bits"], node.attributes["block_size"], bool(node.optional_input(3))
     rounds = node.attributes["accuracy_level"] == _INT8_ACCURACY and block <= _LONGEST_ROUNDED_BLOCK
-    form = Blockwise(bits, block, has_offsets, are_short(np.ascontiguousarray(array_of(node.input(2)))), rounds)
+    form = kind(bits, block, has_offsets, are_short(np.ascontiguousarray(array_of(node.input(2)))), rounds)
     kernel, note = f"GEMM over {bits}-bit weights", f"with {'int8' if rounds else 'f32'} activations"
-    return Offer(kernel=kernel, notes=(note,), emit=functools.partial(_multiply, form), takes_epilogue=True)
+    offer = Offer(
+        kernel=kernel, notes=(note,), emit=functools.partial(_multiply, form), takes_epilogue=True,
+        units=form.units or ("int8" if rounds else "f32"),
+    )  # fmt: skip
+    if kind is Blockwise:
+        return offer
+    if not target().has_tiles or not rounds or block % (2 * SIDE):
+        return "it needs tile registers, blocks of whole registers, and a file that allows int8 activations"
+    if dims.is_at_most(dims.prod(node.output.shape[:-1]), LEAST_ROWS - 1):
+        return "it has too few rows"
+    return replace(offer, keeps_sums_exact=False, notes=(note, f"or from {LEAST_ROWS} rows on with bf16 on AMX"))
 
 
 def _multiply(form: Blockwise, node: Node, builder: Builder) -> None:
@@ -122,4 +135,10 @@ def _gather(node: Node, builder: Builder) -> None:
     builder.describe(f"gather from a {bits}-bit table")
 
 
-CANDIDATES = Candidate("GEMM", (MatMulNBits,), _offer_product, Blockwise.name), _gather
+CANDIDATES = (
+    *(
+        Candidate("GEMM", (MatMulNBits,), functools.partial(_offer_product, kind), kind.name)
+        for kind in (AmxBlockwise, Blockwise)
+    ),
+    _gather,
+)

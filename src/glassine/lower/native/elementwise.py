@@ -19,6 +19,7 @@ from glassine.lower.candidate import (
     Order,
 )
 from glassine.lower.layout import Operands
+from glassine.lower.native import rounded  # noqa: F401 (it defines an operator of `FUNCTIONS`)
 from glassine.lower.obstacles import (
     first_obstacle,
     not_computable,

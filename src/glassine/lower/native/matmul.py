@@ -11,7 +11,7 @@ import numpy as np
 
 from glassine import dims, ops
 from glassine.dims import Dim, Shape
-from glassine.dtypes import DType, f32
+from glassine.dtypes import DType, f32, u8, u16
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
 from glassine.jit.tensor import coalesce
@@ -30,6 +30,7 @@ from glassine.lower.candidate import (
     dense,
 )
 from glassine.lower.layout import Operands
+from glassine.lower.native.rounded import Bfloat16MatMul
 from glassine.lower.obstacles import (
     is_empty,
 )
@@ -94,7 +95,7 @@ def offer_product(
 ) -> Offer | str:
     """Return the offer of a product in `form` on these further `terms`, or the reason why `form` cannot take it."""
     product = weights.product(rows)
-    if form.precision == "bf16" != precision:
+    if form.operand is f32 and form.precision == "bf16" != precision:
         return f'its precision is "{precision}"'
     if not product.is_constant and form.packer is None:
         return "its weights are not constant"
@@ -117,7 +118,8 @@ def offer_product(
 
     notes = (form.note, "" if product.is_constant else "packing B as it runs")
     return Offer(
-        cycles=product.plain_cycles / form.speedup(product), precision=form.precision, notes=tuple(filter(None, notes)),
+        cycles=product.plain_cycles / form.speedup(product), precision=form.precision, units=form.units,
+        notes=tuple(filter(None, notes)),
         keeps_sums_exact=form.keeps_sums_exact, veto=veto, takes_epilogue=True, writes_gaps=True, **terms,
     )  # fmt: skip
 
@@ -172,7 +174,7 @@ def _emit(form: Format, node: Node, builder: Builder) -> None:
 def _offer(form: Format, node: Node, context: Context) -> Offer | str:
     if node.input(0).dtype is not form.operand:
         return f"its kernel is for {form.operand}, not {node.input(0).dtype}"
-    kernel = "GEMM over packed weights" if form.operand is not f32 and is_constant(node.input(1)) else "GEMM"
+    kernel = "GEMM over packed weights" if form.operand is u8 and is_constant(node.input(1)) else "GEMM"
     terms = {"kernel": kernel, "emit": functools.partial(_emit, form)}
     terms |= {} if form.reads_strided_rows else {"reads": _contiguous_rows}
     return offer_product(
@@ -182,7 +184,7 @@ def _offer(form: Format, node: Node, context: Context) -> Offer | str:
 
 def candidate_for(form: Format) -> Candidate:
     """Return the candidate that multiplies matrices in `form`."""
-    operator = ops.MatMul if form.operand is f32 else ByteMatMul
+    operator = {f32: ops.MatMul, u8: ByteMatMul, u16: Bfloat16MatMul}[form.operand]
     return Candidate("GEMM", (operator,), functools.partial(_offer, form), form.name)
 
 

@@ -1,7 +1,7 @@
 """oneDNN's primitives, as candidates.
 
-The backend "onednn" prefers them wherever they apply. "auto" takes them where we have no kernel, and for bf16 on a CPU
-with AMX; it does not load the library until one would win.
+The backend "onednn" prefers them wherever they apply. "auto" takes them where we have no kernel, and does not
+load the library until one would win.
 """
 
 from __future__ import annotations
@@ -102,8 +102,7 @@ Emit = Callable[[Operation, Node, Builder], None]
 def _candidate(
     kind: str, *operators: Any, unless: Sequence[Obstacle] = (), **terms: Any
 ) -> Callable[[Emit], Candidate]:
-    """Like `candidate`, for an `emit` that also takes the operation to complete. It is a last resort, unless the
-    backend is "onednn" or AMX makes it the fastest in bf16."""
+    """Like `candidate`, for an `emit` that also takes the operation to complete. It is a last resort."""
 
     def define(emit: Emit) -> Candidate:
         def offer(node: Node, context: Context) -> Offer | str:
@@ -115,11 +114,8 @@ def _candidate(
                 and target().has_bf16
             )
             operation = Operation(kind, precision="bf16" if rounds else "f32", threads=context.settings.threads)
-            has_tiles = (
-                rounds and target().has("amx-bf16") and node.attributes.get("group", 1) == 1 and kind != "deconvolution"
-            )
             return Offer(
-                kernel=f"oneDNN {kind}", emit=functools.partial(emit, operation), cycles=0 if has_tiles else math.inf,
+                kernel=f"oneDNN {kind}", emit=functools.partial(emit, operation), cycles=math.inf,
                 precision=operation.precision, veto=lambda: status().problem,
                 function=function_of(node) if kind in ("eltwise", "binary") else None, **terms,
             )  # fmt: skip

@@ -15,6 +15,7 @@ from glassine.jit.launch import compiling_for
 from glassine.lower.auction import Context
 from glassine.lower.choice import context_for
 from glassine.lower.native import classical
+from glassine.lower.native.rounded import stored_in_bfloat16
 from glassine.lower.obstacles import not_computable, ports
 from glassine.lower.promise import Rounding
 from glassine.lower.rewrites.constants import convert_constants, view_constants, widen_constants
@@ -91,6 +92,9 @@ def rewrite(source: Graph, settings: Settings) -> Rewritten:
         result.reports.append(Report(journal=freeze(result.graph, is_native)))
     if not settings.strict:
         result.reports.append(drive(result.graph, ATTENTION, reinfer=False))
+    if settings.precision == "bf16" and settings.target.has_tiles:
+        with compiling_for(settings.target):
+            result.reports.append(drive(result.graph, stored_in_bfloat16(context, result.rounding), reinfer=False))
     for each in regions(result.graph):
         keep_guards(each)
     return result

@@ -11,18 +11,16 @@ from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import f32, u16
 from glassine.jit import Number, Tensor, lanes, loop, number, pinned, scratch, target, when
+from glassine.jit.bfloat16 import to_bf16
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import memory, odd_lines
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.format import Format, Packed, Product, Stage, Work, merge_taps
 from glassine.kernels.matmul.rows import Cut, Rows, runs
 
-_ZIP = [lane + side * pinned.WIDTH for lane in range(pinned.WIDTH) for side in (0, 1)]
-
 _LEAST_DEPTH = 32
 """A shallower product gains less from bf16 than rounding its rows costs."""
 
-_SPEEDUP = 1.8
 _ROUNDING_COLUMNS = 4
 """Rounding a row takes as long as its products with this many columns in f32."""
 
@@ -54,7 +52,7 @@ class Bfloat16(Format):
         return None if dims.is_at_most(_LEAST_DEPTH, product.depth) else "its sums are too short to gain"
 
     def speedup(self, product: Product) -> float:
-        return 1 / (1 / _SPEEDUP + _ROUNDING_COLUMNS / max(product.padded_columns, 1))
+        return 1 / (1 / target().bf16_speedup + _ROUNDING_COLUMNS / max(product.padded_columns, 1))
 
     def pack(self, b: np.ndarray) -> tuple[np.ndarray, ...]:
         return (panels.pack(round_pairs(merge_taps(b)), self.width(b.shape[-1])).view(np.float32),)
@@ -82,13 +80,8 @@ def round_row(pieces: Iterable[tuple[Any, Tensor]], words: Tensor, depth: Dim, s
     """Scale and round the pieces of a row, each given with its start, two neighbours to a word."""
     shorts = memory(words.address(), u16)
     for start, line in pieces:
-        for j in lanes(line.shape[0]):
-            shorts[j + start] = pinned.to_bf16(line[j] * scale)
+        for j in lanes(line.shape[0], width=2 * target().lanes):
+            shorts[j + start] = to_bf16(line[j] * scale)
     if depth % 2 != 0:
         with when(number(depth % 2) != 0):
             shorts[depth] = 0
-
-
-def interleave(first: Number, second: Number) -> Number:
-    """Return words that hold the nearest bf16 of two vectors, lane by lane. They pass for f32."""
-    return pinned.to_bf16(first).shuffle(_ZIP, pinned.to_bf16(second)).view(f32)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,14 +39,16 @@ from glassine.jit.direct import aligned
 from glassine.jit.launch import invoke, routine
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import CACHE_LINE, memory
-from glassine.kernels.matmul.format import Format, Packed, Stage, Work
-from glassine.kernels.matmul.rows import WORD, Cut, Rows, runs
+from glassine.kernels.matmul.format import Budget, Format, Packed, Stage, Work
+from glassine.kernels.matmul.rows import WORD, Cut, Rows, cover, runs
 
 _AHEAD_BYTES = 4096  # chosen on smollm2
 _UNROLLED_WORDS = 4
+_UNPACKING_ROWS = 4
+"""Unpacking the weights takes as long as multiplying them by so many rows."""
 
 
-class _RowsInBlocks(Stage):
+class RowsInBlocks(Stage):
     """Holds rows that end on a whole block: as they are, or rounded to i8 over each block's own range."""
 
     def __init__(self, a: Rows, b: Packed, capacity: int, pass_depth: Dim) -> None:
@@ -76,10 +78,11 @@ class _RowsInBlocks(Stage):
                             memory(self.rows.address(i, block), f32)[Lanes(j, width)] = part(j)
 
     def multiply(self, cut: Cut, work: Work) -> None:
-        left = self.rows.address(work.row, work.start), self.rows.strides[0]
         for panel in loop(work.b.shape[0]):
-            right, out = (work.b.address(panel), work.b.shape[1]), (work.c.address(panel), work.c.strides[1])
-            invoke(_tile(self.form)(), work.height, *left, *right, *out, work.start)
+            for _, row, height in cover(work.height, _vector_height()):
+                left = self.rows.address(work.row + row, work.start), self.rows.strides[0]
+                right, out = (work.b.address(panel), work.b.shape[1]), (work.c.address(panel, row), work.c.strides[1])
+                invoke(_tile(self.form)(), height, *left, *right, *out, work.start)
 
 
 @dataclass(frozen=True)
@@ -97,9 +100,7 @@ class Blockwise(Format):
 
     name = "blockwise"
     reads_strided_rows = True
-    stage = _RowsInBlocks
-    group_share = 0.0  # a task has one panel, so that threads share even a product of one row
-    unpacking = 12
+    stage: ClassVar[type[Stage]] = RowsInBlocks
 
     @property
     def columns(self) -> int:
@@ -108,8 +109,7 @@ class Blockwise(Format):
 
     @property
     def height(self) -> int:
-        """Each element of a tile takes two registers: a block's sum, and the total."""
-        return 6 if target().registers > 16 else 4
+        return _vector_height()
 
     @property
     def words(self) -> int:
@@ -125,6 +125,12 @@ class Blockwise(Format):
     def left_bytes(self) -> int:
         """The size of a block of the left factor. Rounded, it ends in its scale and in what its sum contributes."""
         return self.block + 8 if self.rounds else self.block * f32.itemsize
+
+    def budget(self) -> Budget:
+        return replace(super().budget(), group_bytes=0)  # one panel, so that threads share even a product of one row
+
+    def cycles(self, rows: Dim, words: Dim) -> Dim:
+        return (rows + _UNPACKING_ROWS) * words * (32 // self.bits) // (target().lanes * (QUAD if self.rounds else 1))
 
     def width(self, columns: Dim) -> int:
         return self.columns
@@ -151,6 +157,11 @@ class Blockwise(Format):
         parts += [] if zero_points is None else [-zero_points.astype(np.float32) * scales]
         packed = aligned((panels, blocks, self.block_bytes))
         return np.concatenate([by_panel(part) for part in parts], -1, out=packed).view(np.int32)
+
+
+def _vector_height() -> int:
+    """Each element of a tile takes two registers: a block's sum, and the total."""
+    return 6 if target().registers > 16 else 4
 
 
 def are_short(scales: np.ndarray) -> bool:
@@ -190,7 +201,7 @@ def _tile(form: Blockwise) -> Callable[[], Code]:
         rows: Number, a: Number, a_stride: Number, b: Number, blocks: Number, c: Number, c_row: Number, add: Number
     ) -> None:
         columns = [Lanes(j, target().lanes) for j in range(0, form.columns, target().lanes)]
-        for size in cases(rows, range(1, form.height + 1)):
+        for size in cases(rows, range(1, _vector_height() + 1)):
             totals = [[accumulator(0.0) for _ in columns] for _ in range(size)]
             for block in loop(blocks):
                 weights = b + block * form.block_bytes
@@ -208,7 +219,7 @@ def _tile(form: Blockwise) -> Callable[[], Code]:
     return tile
 
 
-def _parameters(weights: Number, j: Lanes, form: Blockwise) -> tuple[Number, Number]:
+def block_parameters(weights: Number, j: Lanes, form: Blockwise) -> tuple[Number, Number]:
     """Return the scales and the offsets of some columns of a block: a weight is field * scale + offset."""
     start = weights + 4 * form.words * form.columns
     scale = (_at(start, u16, j).to(i32) << 16).view(f32) if form.short_scales else _at(start, f32, j)
@@ -233,7 +244,7 @@ def _add_rounded(
                 for total, right in zip(row, quads):
                     total.set(dot(total, right, quad, small=form.bits < 8))
     for index, j in enumerate(columns):
-        scale, offset = _parameters(weights, j, form)
+        scale, offset = block_parameters(weights, j, form)
         for left, row, exact in zip(lefts, totals, sums):
             row[index] += exact[index].to(f32) * (scale * _at(left + form.block, f32))
             if form.has_offsets:
@@ -244,13 +255,18 @@ def _add_real(
     totals: list[list[Variable]], lefts: list[Number], weights: Number, columns: Any, form: Blockwise
 ) -> None:
     """Add one block's products, with each weight turned into float32."""
-    parameters, count = [_parameters(weights, j, form) for j in columns], 32 // form.bits
+    parameters = [block_parameters(weights, j, form) for j in columns]
     for word in loop(form.words):
         loaded = [_at(weights, i32, j + word * form.columns) for j in columns]
-        for k in range(count):
-            picked = [x >> 8 * (k % QUAD) + form.bits * (k // QUAD) & 2**form.bits - 1 for x in loaded]
-            reals = [x.to(f32) * scale + offset for x, (scale, offset) in zip(picked, parameters)]
+        for k in range(count := 32 // form.bits):
+            reals = [real_weight(x, k, each, form) for x, each in zip(loaded, parameters)]
             for left, row in zip(lefts, totals):
                 element = _at(left, f32, word * count + k).splat(target().lanes)
                 for total, real in zip(row, reals):
                     total += element * real
+
+
+def real_weight(word: Number, k: int, parameters: tuple[Number, Number], form: Blockwise) -> Number:
+    """Return the weight at depth `k` of each word."""
+    field = word >> 8 * (k % QUAD) + form.bits * (k // QUAD) & 2**form.bits - 1
+    return field.to(f32) * parameters[0] + parameters[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,25 @@ from glassine.jit.bytes import QUAD, SMALL, dot, dot_shorts, dot_small, has_dot,
 from glassine.jit.direct import aligned
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import local
-from glassine.kernels.matmul.format import Format, Product
+from glassine.kernels.matmul.format import Budget, Format, Product
 from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums, Tile, add_products
 
 _STRETCH = 64
 """How many words of each row are widened at a time."""
+
+
+def pack_bytes(b: np.ndarray, width: int, grain: int = 1) -> np.ndarray:
+    """Lay `b[..., tap, depth, column]` out as `[..., panel, quad, column]`, with a multiple of `grain` quads.
+
+    Each tap ends on a whole quad.
+    """
+    *batch, taps, depth, columns = b.shape
+    panels, quads = dims.ceildiv(columns, width), dims.ceildiv(depth, QUAD)
+    padded = np.zeros((*batch, panels * width, taps, quads * QUAD), np.int8)
+    padded[..., :columns, :, :depth] = np.moveaxis(b, -1, -3)
+    packed = aligned((*batch, panels, dims.round_up(taps * quads, grain), width), np.int32)
+    packed[..., : taps * quads, :] = padded.view(np.int32).reshape(*batch, panels, width, taps * quads).mT
+    return packed
 
 
 @kernel
@@ -58,7 +73,6 @@ class Int8(Format):
     name = precision = "int8"
     operand, sums = u8, i32
     packer = pack_quads
-    group_share = 0.54  # chosen on minilm-int8 and resnet50-int8
 
     @property
     def height(self) -> int:
@@ -68,16 +82,11 @@ class Int8(Format):
     def speedup(self, product: Product) -> float:
         return 4 if has_dot(target()) else Int16.SPEEDUP
 
+    def budget(self) -> Budget:
+        return replace(super().budget(), group_bytes=target().l1_share(0.54))  # chosen on minilm-int8 and resnet50-int8
+
     def pack(self, b: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each tap ends on a whole quad."""
-        *batch, taps, depth, columns = b.shape
-        width = self.width(columns)
-        panels, quads = dims.ceildiv(columns, width), dims.ceildiv(depth, QUAD)
-        padded = np.zeros((*batch, panels * width, taps, quads * QUAD), np.int8)
-        padded[..., :columns, :, :depth] = np.moveaxis(b, -1, -3)
-        packed = aligned((*batch, panels, taps * quads, width), np.int32)
-        packed[...] = padded.view(np.int32).reshape(*batch, panels, width, taps * quads).mT
-        return (packed,)
+        return (pack_bytes(b, self.width(b.shape[-1])),)
 
     def accumulate(self, total: Number, a: Number, b: Number) -> Number:
         return dot(total, a, b)

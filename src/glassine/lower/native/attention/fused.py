@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from glassine import dims
 from glassine.ir import Node
 from glassine.jit import target
-from glassine.kernels.attention.blocks import attention as attend
-from glassine.kernels.attention.heads import Bfloat16Head, Head
+from glassine.jit.launch import Launch
+from glassine.jit.tiles import SIDE
+from glassine.kernels.attention.blocks import attention
+from glassine.kernels.attention.heads import Bfloat16Head
+from glassine.kernels.attention.tiles import attention_on_tiles
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
@@ -23,6 +27,7 @@ from glassine.lower.obstacles import (
 from glassine.passes.attention import FusedAttention
 
 _MASKS = 3, 4
+_TILE_SPEEDUP = 3
 
 
 def _heads_inside_positions(node: Node, operands: Operands) -> Order:
@@ -37,23 +42,43 @@ def _masks_along_keys(node: Node, operands: Operands) -> Mapping[int, Order]:
     return {port: range(x.rank) for port, x in masks.items() if x.rank and x.strides[-1] not in (0, 1)}
 
 
-def _emit(head: type[Head], node: Node, builder: Builder) -> None:
+def _emit(attend: Callable[..., Launch], node: Node, builder: Builder) -> None:
     (*batch, queries, _), keys, rank = node.output.shape, node.input(2).shape[-2], node.output.rank
     bias, keep = (node.optional_input(port) and builder.broadcast(port, (*batch, queries, keys)) for port in _MASKS)
     q, k, v = (builder.broadcast(port, (*batch, *node.input(port).shape[-2:])) for port in range(3))
     k, y = k.transposed(*range(rank - 2), rank - 1, rank - 2), builder.output()
-    builder.launch(
-        attend.launch(q, k, v, bias, keep, y, head_kind=head, **node.attributes), 2 * keys * (q.size + y.size)
-    )
+    builder.launch(attend(q, k, v, bias, keep, y, **node.attributes), 2 * keys * (q.size + y.size))
 
 
-def _offer(node: Node, context: Context) -> Offer | str:
-    rounds = context.precision(node) == "bf16" and target().has_bf16
+def _offer(node: Node, attend: Callable[..., Launch], speedup: float, units: str, *notes: str) -> Offer | str:
+    """Offer a kernel whose products are so many times as fast as in f32."""
+    products = dims.estimate(node.input(2).shape[-2] * (node.input(0).tensor.size + node.output.tensor.size))
     return not_f32(node) or Offer(
-        kernel="attention in blocks", notes=("masked",) if node.optional_input(3) else (),
-        precision="bf16" if rounds else "f32", emit=functools.partial(_emit, Bfloat16Head if rounds else Head),
+        kernel="attention in blocks", notes=(*["masked"] * bool(node.optional_input(3)), *notes),
+        precision="f32" if units == "f32" else "bf16",
+        units=units, cycles=products / (2 * target().lanes * speedup), emit=functools.partial(_emit, attend),
         reads=_masks_along_keys, writes=_heads_inside_positions,
     )  # fmt: skip
 
 
-attention = Candidate("attention in blocks", (FusedAttention,), _offer)
+def _in_f32(node: Node, context: Context) -> Offer | str:
+    return _offer(node, attention.launch, 1, "f32")
+
+
+def _in_bf16(node: Node, context: Context) -> Offer | str:
+    if context.precision(node) != "bf16" or not target().has_bf16:
+        return "its precision is not bf16, or this CPU has no products of bf16"
+    return _offer(node, functools.partial(attention.launch, head_kind=Bfloat16Head), target().bf16_speedup, "bf16")
+
+
+def _on_tiles(node: Node, context: Context) -> Offer | str:
+    if context.precision(node) != "bf16" or not target().has_tiles:
+        return "its precision is not bf16, or this CPU has no tile registers"
+    filled = min(dims.estimate(node.output.shape[-2]) / SIDE, 1)  # of the rows of a register
+    return _offer(node, attention_on_tiles.launch, max(_TILE_SPEEDUP * filled, 0.5), "bf16 tiles", "on AMX")
+
+
+CANDIDATES = tuple(
+    Candidate("attention", (FusedAttention,), offer, form)
+    for form, offer in (("f32", _in_f32), ("bf16", _in_bf16), ("bf16 tiles", _on_tiles))
+)

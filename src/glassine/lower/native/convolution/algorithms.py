@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from glassine import ops
-from glassine.dtypes import DType, f32, u8
+from glassine.dtypes import DType, f32, u8, u16
 from glassine.ir import Node
 from glassine.kernels.matmul.formats import FORMATS
 from glassine.lower.auction import Context
@@ -18,6 +18,7 @@ from glassine.lower.native.convolution.direct import offer_gemm
 from glassine.lower.native.convolution.problem import Convolution, unusual_weights
 from glassine.lower.native.convolution.sliding import expanded, offer_depthwise, offer_direct
 from glassine.lower.native.convolution.winograd import offer_winograd
+from glassine.lower.native.rounded import Bfloat16Conv
 from glassine.lower.obstacles import (
     not_f32,
 )
@@ -25,8 +26,8 @@ from glassine.lower.operators import ByteConv
 
 Algorithm = Callable[[Convolution, Context], Offer | str]
 
-_OPERATORS = {f32: ops.Conv, u8: ByteConv}
 _PLAIN = {f32: "f32", u8: "int8"}
+_OPERATORS = {f32: ops.Conv, u8: ByteConv, u16: Bfloat16Conv}
 
 
 def _candidate(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glassine import dims
-from glassine.dtypes import f32, i8, u8
+from glassine.dtypes import f32, i8, u8, u16
 from glassine.ir import Node
 from glassine.jit.tensor import coalesce
 from glassine.kernels.convolution.patches import Patches
@@ -27,7 +27,7 @@ from glassine.lower.native.convolution.problem import Convolution
 from glassine.lower.native.matmul import Weights, in_whole_words, multiply, offer_product
 from glassine.lower.weights import is_constant
 
-_FEW_CHANNELS = {f32: 8, u8: 16}
+_FEW_CHANNELS = {f32: 8, u16: 8, u8: 16}
 """With fewer, a tap is too short a run for the tile's loop, so a row of taps is read as one."""
 
 

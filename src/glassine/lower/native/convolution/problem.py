@@ -10,7 +10,7 @@ import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim, Shape
-from glassine.dtypes import f32, u8
+from glassine.dtypes import u8
 from glassine.ir import Node, Value
 from glassine.jit import Tensor
 from glassine.kernels.elementwise.formula import Destination
@@ -38,7 +38,7 @@ def unusual_weights(node: Node) -> str | None:
 class Convolution:
     """A convolution of the first input of `node`: the node's own, or one that it is made of.
 
-    An image of f32 is padded with zeros, and one of bytes with the node's third input.
+    An image of bytes is padded with the node's third input, and any other with zeros.
     """
 
     node: Node
@@ -56,7 +56,7 @@ class Convolution:
 
         def destination(builder: Builder) -> Destination:
             y = builder.destination().transposed(*channels_last(node))
-            return y.after("Add", builder.input(2)) if image.dtype is f32 and node.optional_input(2) else y
+            return y.after("Add", builder.input(2)) if image.dtype is not u8 and node.optional_input(2) else y
 
         return Convolution(
             node, weights, node.attributes["group"], replace(window, output=node.output.shape[2:]), destination
@@ -109,7 +109,7 @@ class Convolution:
     @property
     def fixed_padding(self) -> np.ndarray | None:
         """The element that the image is padded with, if it is known."""
-        return np.zeros((), np.float32) if self.image.dtype is f32 else self.node.input(2).constant
+        return self.node.input(2).constant if self.image.dtype is u8 else np.zeros((), self.image.dtype.numpy)
 
     def margin(self, count: int, builder: Builder) -> Tensor:
         """Return a row of so many elements of padding."""
@@ -133,7 +133,7 @@ class Convolution:
             margins += [inner.sliced(axis, at, count) for at, count in ((0, start), (start + size, end)) if count != 0]
             inner = inner.sliced(axis, start, size)
         for margin in margins:
-            builder.launch(fill(margin) if x.dtype is f32 else copy(builder.input(2), margin))
+            builder.launch(copy(builder.input(2), margin) if x.dtype is u8 else fill(margin))
         is_planar = x.dtype is u8 and x.strides[-2] == 1 and x.shape[-1] in range(2, _MOST_PLANES + 1)
         builder.launch(interleave_bytes.launch(x, inner) if is_planar else copy(x, inner))
         return whole, tuple(begin - size for begin, size in zip(window.begins, before))
