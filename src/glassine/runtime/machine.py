@@ -157,15 +157,18 @@ class Machine:
         slot = self.program.slots.get(name)
         return (slot.view.base if slot and slot.view else name) in self.program.homes
 
-    def evaluate(self, dim: Dim) -> int:
-        """Return the present value of a size."""
+    def evaluate(self, dim: Dim, done: dict[dims.Atom, int] | None = None) -> int:
+        """Return the present value of a size. `done` holds the operations worked out so far, which sizes share."""
         if not isinstance(dim, dims.Expr):
             return dim
-        total = 0
+        total, done = 0, {} if done is None else done
         for product, term in dim.terms:
             for atom in product:
                 if isinstance(atom, dims.Apply):
-                    term *= dims.OPERATIONS[atom.operation](*map(self.evaluate, atom.arguments))  # type: ignore[assignment]
+                    if atom not in done:
+                        arguments = [self.evaluate(argument, done) for argument in atom.arguments]
+                        (done[atom],) = dims.fixed([dims.OPERATIONS[atom.operation](*arguments)])
+                    term *= done[atom]
                 elif (register := self.program.symbols.get(atom)) is not None:  # type: ignore[call-overload]
                     term *= self.registers[register]
                 else:
