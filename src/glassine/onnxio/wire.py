@@ -6,6 +6,7 @@ reading, and only referred to when writing.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -136,7 +137,9 @@ def decode(cls: type[M], data: Any, bulky: list[Any] | None = None) -> M:
             if not repeated:
                 present[name] = value
             elif name in present:
-                present[name].append(value)
+                (listed := present[name]).append(value)
+                if len(listed) % _LONG_LIST == 0 and key < 128 and kind in _ELEMENTS:
+                    at = _read_run(data, at, end, key, kind, listed)
             else:
                 present[name] = [value]
         if bulky is not None and cls in collected:
@@ -149,6 +152,29 @@ def decode(cls: type[M], data: Any, bulky: list[Any] | None = None) -> M:
         raise Truncated(f"it ends in the middle of a number, after {size:,} bytes") from None
     finally:
         parse = None  # type: ignore[assignment]  # it refers to itself, and that cycle would keep `data` alive
+
+
+_LONG_LIST = 64
+_ELEMENTS = {
+    INT: rb"[\x80-\xff]{0,9}+[\x00-\x7f]",
+    FLOAT: rb".{4}",
+    TEXT: b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(32)),
+}
+
+
+def _read_run(data: Any, at: int, end: int, key: int, kind: int, listed: list[Any]) -> int:
+    """Read at once the elements of an unpacked list that follow, and return their end. A forest has millions."""
+    element = rb"(?s:\x%02x(?:%b))" % (key, _ELEMENTS[kind])
+    found = re.compile(element + b"*+").match(data, at, end)
+    run = found[0] if found else b""
+    if kind == INT:
+        listed += unpack_varints(run)[1::2].tolist()
+    elif kind == FLOAT:
+        listed += np.frombuffer(run, [("key", "u1"), ("value", "<f4")])["value"].tolist()
+    else:
+        fields = re.findall(element, run)
+        listed += map({field: field[2:].decode("utf-8", "surrogateescape") for field in set(fields)}.get, fields)
+    return at + len(run)
 
 
 def _read_varint(data: Any, at: int) -> tuple[int, int]:
