@@ -32,7 +32,8 @@ def test_the_reference_agrees_with_the_module(name):
 
 def test_the_manual_and_the_examples_import_only_public_names():
     root = Path(__file__).parent.parent
-    for path in (root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*.py")):
+    pages = set(root.glob("docs/*.md")) - {root / "docs" / "adding-a-kernel.md"}  # it is about glassine's own source
+    for path in (root / "README.md", *pages, *root.glob("examples/*.py")):
         for module, names in re.findall(r"^from (glassine\S*) import (.+)", path.read_text("utf-8"), re.MULTILINE):
             for name in names.split(", ") if module != "glassine.ops" else ():
                 is_module = f"{module}.{name}" in (*SECTIONS, "glassine.ops")

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator
 
 from glassine.ir import Constant, Graph, Input, Node, Op, order
-from glassine.lower import regions
 from glassine.lower.auction import Choice, Context
 from glassine.lower.candidate import Candidate
 from glassine.lower.native import (
@@ -20,6 +19,7 @@ from glassine.lower.native import (
     perception,
     quantization,
     recurrent,
+    regions,
 )
 from glassine.lower.native.attention import decoding, fused
 from glassine.lower.native.convolution import algorithms, transposed

@@ -10,8 +10,8 @@ import numpy as np
 from glassine import ir, ops
 from glassine.dtypes import boolean, i64
 from glassine.ir import Graph, Node, Value, building
+from glassine.lower.native.regions import unranked_results
 from glassine.lower.obstacles import ports
-from glassine.lower.regions import unranked_results
 from glassine.rewrite import rule
 
 
