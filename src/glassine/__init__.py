@@ -10,6 +10,7 @@ from glassine.providers import OPERATOR_PROVIDERS as _OPERATOR_PROVIDERS
 if TYPE_CHECKING:
     from glassine.api import Model, compile
     from glassine.api.stream import Stream
+    from glassine.building import build
     from glassine.ir import Graph
     from glassine.onnxio import read as load
     from glassine.onnxio import save
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from glassine.runtime import Observer
 
 __version__ = "0.1.0"
-__all__ = ["GlassineError", "Graph", "Model", "Observer", "Stream", "compile", "load", "optimize", "save"]
+__all__ = ["GlassineError", "Graph", "Model", "Observer", "Stream", "build", "compile", "load", "optimize", "save"]
 
 _IMPORTED = time.time_ns()  # a source file that changes later may not be the code that runs, which the cache must know
 
@@ -29,6 +30,7 @@ _HOMES = {
     "Model": "api:Model",
     "Observer": "runtime:Observer",
     "Stream": "api.stream:Stream",
+    "build": "building:build",
     "compile": "api:compile",
     "load": "onnxio:read",
     "optimize": "passes:optimize",

@@ -43,17 +43,16 @@ def compile(
         memory_limit: The bytes that a run may take. By default, the machine's or the container's memory.
         progress: Called with a stage's name, the units of it that are done, and their total.
     """
-    options = Options(
-        threads=default_threads() if threads is None else threads,
+    options = checked_options(
+        threads=threads,
         precision=precision,
-        keep_f32=_listed(keep_f32),
+        keep_f32=keep_f32,
         strict=strict,
         backend=backend,
         executor=executor,
-        passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,
+        passes=passes,
         shapes=shapes,
         memory_limit=memory_limit,
-        target=requested_target(),
     )
     if precision == "bf16" and backend != "reference" and not (target().has_bf16 or target().has_tiles):
         warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=2)
@@ -61,6 +60,17 @@ def compile(
         progress("reading", 0, 1)
     recipe = Recipe(Source(source), options)
     return Model(recipe, recipe.build(general=False, progress=progress))
+
+
+def checked_options(*, threads: int | None, keep_f32: Any, passes: Any, **others: Any) -> Options:
+    """Return the keywords of `compile`, all but `progress`, as checked options."""
+    return Options(
+        threads=default_threads() if threads is None else threads,
+        keep_f32=_listed(keep_f32),
+        passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,
+        target=requested_target(),
+        **others,
+    )
 
 
 def _listed(names: Any) -> tuple[Any, ...]:

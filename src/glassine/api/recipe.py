@@ -97,6 +97,15 @@ class Recipe:
         note_garbage(weights)
         return compiled
 
+    def compile_for(self, target: Target, *, general: bool, progress: Progress | None = None) -> Compiled:
+        """Compile for a target that this CPU need not run. No code is loaded, and the disk cache is not used.
+
+        Each `Code` of the program has its object file as `image`. The `general` program rests on no assumption.
+        """
+        recipe = replace(self, options=replace(self.options, target=target))
+        with _starting_the_compiler(target), pausing_collection():
+            return recipe._compile(general, progress or (lambda stage, done, total: None), is_cached=False)[0]
+
     def fall_back(self, failed: AssumptionFailed) -> Program:
         """Return the general program after a failed assumption, which is a warning unless the cache has the program."""
         import logging
@@ -160,6 +169,6 @@ def _starting_the_compiler(target: Target | None) -> Iterator[None]:
             stack.enter_context(compiling_for(target or targets.host()))
             thread = stack.enter_context(ThreadPoolExecutor(1))  # an error comes up again where the code is needed
             routines = interpret, dispatch, serve
-            thread.submit(contextvars.copy_context().run, lambda: [routine().address for routine in routines])
+            thread.submit(contextvars.copy_context().run, lambda: [routine().image for routine in routines])
             importlib.import_module("glassine.lower")
         yield
