@@ -92,3 +92,14 @@ def test_a_nan_spoils_only_its_own_query():
     feed = feed_for(graph, {"s": 20, "t": 150})
     feed["q"][0, 1, 7, 3] = np.nan
     assert_close(glassine.compile(graph).run(feed)["y"], interpret(graph, feed)["y"])
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
+@pytest.mark.parametrize("spoil", [None, ("k", 1e6), ("k", np.nan), ("v", np.inf), ("q", -1e6)])
+def test_keys_are_skipped_only_where_the_mask_surely_excludes_them(low, spoil):
+    graph = trace(lambda q, k, v, m: Softmax(scores(q, k) + m) @ v, **HEADS, m=f32[2, 1, "s", "t"])
+    feed, (query, key) = feed_for(graph, {"s": 300, "t": 300}), np.indices((300, 300))
+    feed["m"][:, 0] = np.where([key <= query, (key > 20) & (key < 70) & (query != 8)], 0, low)
+    if spoil:
+        feed[spoil[0]][:, 1, 280, 3] = spoil[1]
+    assert_close(glassine.compile(graph).run(feed)["y"], interpret(graph, feed)["y"], 1e-3)

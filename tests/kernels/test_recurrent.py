@@ -53,3 +53,18 @@ def test_rows_rest_past_their_length_and_a_length_too_great_is_refused():
         np.testing.assert_allclose(found, expected, atol=1e-6)
     with pytest.raises(glassine.GlassineError, match="from 0 to 4, not 5"):
         model.run(feed | {"lengths": np.array([5, 0, 2], "i4")})
+
+
+@pytest.mark.parametrize(("cell", "gates", "attributes"), [(GRU, 3, {"linear_before_reset": 1}), (LSTM, 4, {})])
+def test_threads_share_out_the_units_of_a_large_layer_and_change_no_bit(cell, gates, attributes):
+    w, r = weights(1, gates * 203, 7), weights(1, gates * 203, 203, seed=1) / 20
+    graph = trace(lambda x: cell(x, w, r, outputs=2, **attributes), x=f32["t", "n", 7])
+    alone, shared = (glassine.compile(graph, threads=threads) for threads in (1, 3))
+    assert len(shared.plan.steps[0].launches) > len(alone.plan.steps[0].launches)
+    for shape in [(40, 1, 7), (9, 13, 7), (0, 2, 7), (2, 0, 7)]:
+        feed = {"x": weights(*shape)}
+        for found, same, expected in zip(
+            *(x.values() for x in (shared.run(feed), alone.run(feed), interpret(graph, feed)))
+        ):
+            np.testing.assert_array_equal(found, same)
+            np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -20,6 +20,7 @@ from glassine.jit.control import give
 from glassine.jit.emitter import Emitter, emitter, emitting
 from glassine.jit.ir import WORD
 from glassine.jit.numbers import Index, Number, number
+from glassine.jit.sharing import planned_threads
 from glassine.jit.targets import Target
 from glassine.jit.tensor import Tensor
 
@@ -112,9 +113,10 @@ class Kernel(Generic[P]):
         try:
             hash(call)
         except TypeError:
-            traced = _trace.__wrapped__(self, target(), call, "")
+            traced = _trace.__wrapped__(self, target(), planned_threads(), call, "")
         else:
-            traced = _trace(self, target(), call, repr(call))  # 0, 0.0 and -0.0 are equal, but not as constants
+            # 0, 0.0 and -0.0 are equal, but not as constants.
+            traced = _trace(self, target(), planned_threads(), call, repr(call))
 
         def bind(argument: Argument) -> Argument:
             if not isinstance(argument, Address):
@@ -152,7 +154,7 @@ def invoke(code: Code, *arguments: Index) -> Number:
 
 
 @functools.lru_cache(maxsize=512)
-def _trace(traced: Kernel[Any], chosen: Target, call: Any, _spelling: str) -> Launch:
+def _trace(traced: Kernel[Any], chosen: Target, _threads: int, call: Any, _spelling: str) -> Launch:
     arguments, keywords = call
     with emitting(Emitter(chosen, 4)) as active:
         traced.body(*arguments, **dict(keywords))

@@ -10,6 +10,7 @@ from glassine import dims
 from glassine.dims import Dim, Shape
 from glassine.jit import Lanes, Number, Tensor, accumulator, at_most, branch, lanes, loop, number, parallel, target
 from glassine.jit.numbers import Index
+from glassine.jit.sharing import planned_threads
 from glassine.jit.tensor import coalesce
 
 Position: TypeAlias = tuple[Any, ...]
@@ -114,6 +115,11 @@ class Fibres:
         x = views[0]
         across = _remoteness(x, -depth - 1) < _remoteness(x, -1)
         width = wide(x.shape[-depth - 1]) if across else wide(x.shape[-1], vectors)
+        fibres = dims.estimate(dims.prod(x.shape[:-depth]), 1) if across and x.shape[-depth - 1] != 0 else 0
+        while (
+            width > target().lanes and isinstance(x.shape[-depth - 1], int) and 0 < fibres < width * planned_threads()
+        ):
+            width //= 2  # for more tasks; each lane still folds its own fibre in the same order
         return Fibres(x.shape[:-depth], x.shape[-depth:], across, width), views
 
     @property

@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from glassine.jit.codegen import MOST_THREADS
 from glassine.jit.compiler import Code
 from glassine.jit.launch import compiling_for
+from glassine.jit.sharing import planning_for
 from glassine.lower.choice import choose
 from glassine.lower.emit import emit
 from glassine.lower.fusion import fuse
@@ -45,7 +46,8 @@ def lower(rewritten: Rewritten, progress: Callable[[str, int, int], None] = lamb
         groups = fuse(graph, choices, rewritten.rounding)
         layout = lay_out(graph, rewritten.declared, groups)
         progress("packing weights", 0, 1)
-        plan = emit(graph, groups, layout, compile_soon)
+        with planning_for(settings.threads):
+            plan = emit(graph, groups, layout, compile_soon)
         for done, future in enumerate(compiling.values()):
             progress("compiling kernels", done, len(compiling))
             future.result()

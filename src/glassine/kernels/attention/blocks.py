@@ -36,8 +36,10 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.math import exp_of_negative
+from glassine.jit.sharing import pieces
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
 from glassine.kernels.attention.heads import Head
+from glassine.kernels.attention.masks import Exclusion
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.rows import split
 from glassine.kernels.matmul.tile import ROWS
@@ -45,6 +47,7 @@ from glassine.kernels.matmul.tile import ROWS
 # Chosen on whisper-enc, vit and minilm-128.
 _QUERIES = 48
 _KEYS = 256
+_QUERY_CYCLES = 100
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -61,18 +64,21 @@ def attention(
     *batch, queries, depth = q.shape
     keys, features, size = *v.shape[-2:], target().lanes
     height = queries if queries in range(1, ROWS) else ROWS
-    blocks, most = dims.ceildiv(queries, _QUERIES), dims.ceildiv(_QUERIES, height)
-    packed, head = memo(), head_kind(keys, depth, features)
+    most = dims.ceildiv(_QUERIES, height)
+    blocks = pieces(dims.ceildiv(queries, height), most, 1, batch)
+    packed, head, exclusion = memo(), head_kind(keys, depth, features), Exclusion()
     staged = scratch(f32, most, height, dims.round_up(depth, size))
     sums = scratch(f32, most, height, dims.round_up(features, head.values.shape[-1]))
     peaks, totals = scratch(f32, most, height), scratch(f32, most, height, size)
     scores = scratch(f32, height, _KEYS + size)  # an odd number of cache lines keeps the rows in different sets
-    cost = dims.minimum(queries, _QUERIES) * keys * (depth + features + 12) // (2 * size)
+    cycles = queries * (keys * (depth + features + 12) // (2 * size) + _QUERY_CYCLES) + keys * (depth + features)
+    cost = cycles // dims.maximum(blocks, 1)
 
     for *outer, block, _ in parallel(*batch, blocks, 1, cost=cost):
         at = tuple(outer)
         with when_new(packed, at, batch):
             head.pack(k[at], v[at])
+            exclusion.forget()
         first, used = split(dims.ceildiv(queries, height), blocks, block)
 
         for key in loop(0, dims.maximum(keys, 1), _KEYS):
@@ -86,10 +92,11 @@ def attention(
                     following = (*at[:-1], at[-1] + 1) if at else at
                     _prefetch(q[at][start + i + height], y[at][start + i], *(x[following][start + i] for x in (k, v)))
                 biases, kept = ([x[at][row].sliced(0, key, count) for row in rows] if x else [] for x in (bias, keep))
-                greatest = _score(head, staged[tile], key, count, biases, kept, scores)
-                fades = _exponentiate(head, scores.sliced(1, 0, count), greatest, peaks[tile], totals[tile], key > 0)
+                live = exclusion.trim(q[at], k[at], v[at], scale, biases, peaks[tile], count) if biases else count
+                greatest = _score(head, staged[tile], key, live, biases, kept, scores)
+                fades = _exponentiate(head, scores.sliced(1, 0, live), greatest, peaks[tile], totals[tile], key > 0)
                 _forget_overflow(sums[tile], fades, key > 0)
-                _weigh(head, scores.sliced(1, 0, count), key, fades, sums[tile])
+                _weigh(head, scores.sliced(1, 0, live), key, fades, sums[tile])
 
                 for i in loop(select(key + count == keys, at_most(queries - start, height), 0)):
                     total = totals[tile, i, _vector(0)].sum()

@@ -34,6 +34,7 @@ from glassine.jit import (  # fmt: skip
 )
 from glassine.jit.control import unravel
 from glassine.jit.direct import aligned
+from glassine.jit.sharing import pieces
 from glassine.jit.tensor import memo, memory, odd_lines, when_new
 from glassine.kernels.convolution import toom_cook
 from glassine.kernels.convolution.toom_cook import Axis
@@ -50,7 +51,6 @@ _RESIDENT_SHARE = 0.4
 _GROUP_SHARE = 0.67  # of L1
 
 _LEAST_STREAMING_TILES, _MOST_TILES = 5, 8  # of the product, each `ROWS` of Winograd's
-_LEAST_TASKS = 32
 
 
 def transform_weights(w: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
@@ -139,18 +139,16 @@ def winograd(x: In, margin: In, u: In, y: Destination, axes: tuple[Axis, ...]) -
     streams = math.prod(u.shape) * u.dtype.itemsize > target().l2_share(_RESIDENT_SHARE)
     fitting = target().l2_share(_BLOCK_SHARE) // (total * (depth + width) * u.dtype.itemsize * ROWS)
     most = min(max(fitting, _LEAST_STREAMING_TILES if streams else 1), _MOST_TILES) * ROWS
-    if not streams and isinstance(count, int):  # smaller blocks cost little here, and give more threads a task
-        most = min(most, ROWS * max(count * groups // (_LEAST_TASKS * ROWS), 2 if count > 8 * ROWS else 1))
     fits = max(target().l1_share(_GROUP_SHARE) // (depth * width * u.dtype.itemsize), 1)
     together = max(divisor for divisor in range(1, min(fits, total) + 1) if total % divisor == 0)
-    blocks, transformed = dims.ceildiv(count, most), memo()
+    blocks, transformed = pieces(count, most, ROWS * (1 + streams), [groups]), memo()
     evaluated, product = (i16, Int16()) if u.dtype is i32 else (f32, Float32())
     each = per_word(evaluated)
     pitch = odd_lines(depth)
     v = scratch(evaluated, total, most + 1, pitch * each).sliced(2, 0, depth * each)
     products = scratch(u.dtype, most, total + 1, width).sliced(1, 0, total)
     before, after = scratch(evaluated, *points, 2 * each * target().lanes), scratch(u.dtype, *points, width)
-    cost = dims.minimum(count, most) * total * width * (depth + 16) // (2 * target().lanes)
+    cost = dims.ceildiv(count, dims.maximum(blocks, 1)) * total * width * (depth + 16) // (2 * target().lanes)
 
     for block, panel in parallel(blocks, groups, cost=cost):
         first, rows = split(count, blocks, block)

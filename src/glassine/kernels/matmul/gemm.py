@@ -6,6 +6,7 @@ so weights can stream from main memory at no cost. Each tile goes through the ou
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from glassine.dims import Dim
 from glassine.jit import Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
 from glassine.jit.launch import Launch
 from glassine.jit.numbers import Index
+from glassine.jit.sharing import pieces, planned_threads
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.matmul.format import Packed, Stage, Work
@@ -24,6 +26,11 @@ _RESIDENT_SHARE = 0.2
 """Weights that take no more than this part of L2 stay there."""
 
 _TYPICAL = 256
+_TYPICAL_ROWS = 16, 128, 1024
+_LEAST_ROWS = 8
+"""Threads share out the rows of a group of panels in blocks of at least so many."""
+_REREADING = 0.1
+"""What a task pays for bringing in its rows, in panels."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,11 @@ class Blocking:
     depth: Dim
     streams: bool
     """Whether the weights are too large to stay in L2."""
+    least_rows: int
 
     @staticmethod
-    def of(a: Rows, b: Packed) -> Blocking:
-        """Fit a product to the target's cache."""
+    def of(a: Rows, b: Packed, batch: Sequence[Dim], all_rows: Dim) -> Blocking:
+        """Fit a product to the target's cache, and to the threads."""
         (panels, depth, pitch), form, budget = b.panels.shape[-3:], b.format, b.format.budget()
         panel_bytes = max(dims.estimate(depth * pitch, _TYPICAL), 1) * WORD
         count, grain = max(dims.estimate(panels, _TYPICAL), 1), form.grain(a)
@@ -54,7 +62,24 @@ class Blocking:
         streams = count * panel_bytes > target().l2_share(_RESIDENT_SHARE)
         fitting = budget.block_bytes // (max(dims.estimate(form.footprint(a, depth), _TYPICAL), 1) * WORD)
         rows = min(max(fitting, budget.rows[0]), budget.rows[1]) if streams else budget.resident_rows
-        return Blocking(dims.round_up(rows, form.height), dims.ceildiv(count, groups), pass_depth, streams)
+        height = dims.round_up(rows, form.height)
+        sizes = dict.fromkeys(dims.ceildiv(count, more) for more in range(groups, count + 1))
+        choices = [Blocking(height, size, pass_depth, streams, max(_LEAST_ROWS, form.granule)) for size in sizes]
+        matrices, cases = dims.estimate(dims.prod(batch), 1), [all_rows] if isinstance(all_rows, int) else _TYPICAL_ROWS
+        if planned_threads() == 1 or all_rows == 0:
+            return choices[0]
+        return min(choices, key=lambda choice: sum(choice._makespan(matrices, rows, count) / rows for rows in cases))
+
+    def tasks(self, batch: Sequence[Dim], rows: Dim, panels: Dim) -> tuple[Dim, Dim]:
+        """Return the number of blocks of rows, and of groups of panels."""
+        groups = dims.ceildiv(panels, self.panels)
+        return pieces(rows, self.rows, self.least_rows, (*batch, groups)), groups
+
+    def _makespan(self, matrices: int, rows: int, panels: int) -> float:
+        """Return the work of the busiest thread. A block pays for fetching its weights as for `least_rows` more."""
+        blocks, groups = dims.fixed(self.tasks([matrices], rows, panels))
+        rounds = dims.ceildiv(matrices * blocks * groups, planned_threads())
+        return rounds * (self.panels + _REREADING) * (rows / blocks + self.least_rows)
 
 
 def launch_product(a: Rows, b: Packed, y: Destination) -> Launch:
@@ -67,12 +92,12 @@ def launch_product(a: Rows, b: Packed, y: Destination) -> Launch:
 def gemm(a: Rows, b: Packed, y: Destination) -> None:
     """y[..., row, :] = a[..., row, :] @ b[...]."""
     *batch, rows, columns = y.shape
-    (panels, depth, pitch), form, most = b.panels.shape[-3:], b.format, Blocking.of(a, b)
-    blocks, groups, span = dims.ceildiv(rows, most.rows), dims.ceildiv(panels, most.panels), most.panels * b.width
+    (panels, depth, pitch), form, most = b.panels.shape[-3:], b.format, Blocking.of(a, b, batch, rows)
+    (blocks, groups), span = most.tasks(batch, rows, panels), most.panels * b.width
     staged = memo()
     sums = scratch(form.sums, form.height + (0 if most.depth == depth else most.rows), span)
     read, stage = a.reader(most.rows, y.shape), form.stage(a, b, most.rows, most.depth)
-    height = dims.minimum(rows, most.rows)
+    height = dims.ceildiv(rows, dims.maximum(blocks, 1))
     cost = form.cycles(height, most.panels * depth * pitch) + height * span * y.cycles // target().lanes
 
     with stage.running(rows):

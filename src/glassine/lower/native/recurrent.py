@@ -7,14 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from glassine import dims, ops
-from glassine.dtypes import f32
+from glassine.dtypes import f32, i64
 from glassine.ir import Node
 from glassine.jit import Tensor
+from glassine.jit.lockstep import LINE
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.format import Packed
 from glassine.kernels.matmul.formats import Float32
-from glassine.kernels.recurrent import ACTIVATIONS, Cell, recur
+from glassine.kernels.matmul.tile import ROWS
+from glassine.kernels.movement.copy import copy
+from glassine.kernels.recurrent import ACTIVATIONS, Cell, parts_of_units, recur
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
     candidate,
@@ -73,15 +76,22 @@ def recurrent(node: Node, builder: Builder) -> None:
     lengths, *initial, peepholes = map(builder.optional_input, range(4, 8))
     functions = tuple((each.name, each.parameters) for each in cell_activations(node.op.name, **attributes)[0])
     options = (bool(attributes.get(name)) for name in ("linear_before_reset", "input_forget"))
+    cell = Cell(node.op.name, functions, attributes["clip"], attributes["direction"] == "reverse", *options)
+    r, boards = _panels(node, 2, (ways, gates, units, units), builder), None
+    if (parts := parts_of_units(cell, r)) > 1:
+        boards = builder.temporary(i64, ways, dims.ceildiv(batch, ROWS), 1 + parts, LINE)
+        builder.launch(copy(builder.constant(np.zeros(LINE, np.int64)).expanded(boards.shape), boards))
     launch = recur.launch(
-        Cell(node.op.name, functions, attributes["clip"], attributes["direction"] == "reverse", *options),
+        cell,
         projected.viewed_as(steps, batch, ways, gates, units),
-        _panels(node, 2, (ways, gates, units, units), builder),
+        r,
         of_state,
         peepholes and peepholes.viewed_as(ways, 3, units),
         lengths,
         tuple(state and state.transposed(*swap) for state in initial[:count]),
         y,
         tuple(final),
+        builder.temporary(f32, 2, count, ways, batch, units),
+        boards,
     )
     builder.launch(launch, 2 * projected.size * units)
