@@ -19,7 +19,6 @@ from small_models import assert_dense, dense, parsed, python, rows, weights
 
 import glassine
 from glassine import ops
-from glassine.cache import toolchain
 from glassine.dtypes import f32
 from glassine.errors import MemoryLimitError, ModelError, OptionError, RunTimeoutError
 from glassine.ir import trace
@@ -108,7 +107,7 @@ def test_a_model_unpickled_on_another_cpu_is_compiled_again(monkeypatch):
 
     plain, with_pass = (pickle.dumps(glassine.compile(dense(), passes=passes)) for passes in ([], [unpicklable]))
     assert_dense(pickle.loads(with_pass))
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setattr("glassine.jit.cpu.identity", lambda: "another")
     assert_dense(pickle.loads(plain))
     with pytest.raises(OptionError, match="passes could not be pickled"):
         pickle.loads(with_pass)

@@ -121,7 +121,7 @@ def test_options_settings_and_the_cpu_are_in_the_key(path, monkeypatch):
         assert not is_cached(path, **{"threads": 1} | options)
     monkeypatch.setenv("GLASSINE_TARGET", "sse2" if platform.machine() in ("x86_64", "AMD64") else "neon")
     assert not is_cached(path, threads=1)
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setattr("glassine.jit.cpu.identity", lambda: "another")
     assert not is_cached(path, threads=1)
 
 

@@ -15,7 +15,6 @@ import glassine
 import glassine.onnxio
 from glassine import cache
 from glassine.api import source
-from glassine.cache import toolchain
 from glassine.errors import ModelError, OptionError
 from glassine.onnxio.tensors import Loader
 
@@ -121,7 +120,7 @@ def test_files_with_the_same_contents_still_serve(tmp_path, large, compile_as, m
     for path in export(tmp_path / "b", 0, is_external).parent.iterdir():
         os.utime(path.replace(tmp_path / "a" / path.name))
     assert_general_plan_works(model)
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setattr("glassine.jit.cpu.identity", lambda: "another")
     assert_general_plan_works(pickle.loads(pickled))
 
 

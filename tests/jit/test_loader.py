@@ -1,10 +1,11 @@
-"""Our own loader of object code, and LLVM's linker behind it."""
+"""The loader of object code."""
 
 import ctypes
 
 import pytest
 
-from glassine.jit import cases, compiler, loader, targets
+from glassine.errors import UnsupportedError
+from glassine.jit import cases, loader, targets
 from glassine.jit.control import give
 from glassine.jit.emitter import ENTRY
 from glassine.jit.launch import compiling_for, invoke, routine
@@ -22,24 +23,21 @@ def table_of_calls(x):
     return -1
 
 
-def results(loaded):
-    return list(map(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(loaded[1]), range(13)))
+def test_jump_tables_and_calls_are_linked():
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(table_of_calls().address)
+    assert list(map(function, range(13))) == [(x + x * x) ** 2 - 3 * x for x in range(12)] + [-1]
 
 
-EXPECTED = [(x + x * x) ** 2 - 3 * x for x in range(12)] + [-1]
+def test_a_missing_routine_is_named():
+    with pytest.raises(UnsupportedError, match=square().symbol):
+        loader.load(table_of_calls().image, ENTRY, {})
 
 
-def test_llvm_links_jump_tables_and_calls():
-    assert results(compiler._link(table_of_calls().image, {square().symbol: square().address})) == EXPECTED
-
-
-def test_the_loader_links_jump_tables_and_calls():
-    if not table_of_calls().image.startswith(b"\x7fELF") or not targets.current().is_x86:
-        pytest.skip("the loader is for x86-64 ELF")
-    assert results(loader.load(table_of_calls().image, ENTRY, {square().symbol: square().address})) == EXPECTED
-
-
-def test_the_loader_declines_a_missing_symbol_and_another_architecture():
-    assert loader.load(table_of_calls().image, ENTRY, {}) is None
-    with compiling_for(targets.TARGETS["neon"]):
-        assert loader.load(square().image, ENTRY, {}) is None
+def test_code_for_another_machine_is_compiled_but_never_loaded():
+    other = targets.named("neon" if targets.host().is_x86 else "sse2")
+    with compiling_for(other):
+        code = square()
+    with pytest.raises(UnsupportedError, match=f"this code is for {other.full_name}"):
+        code.pin()
+    with pytest.raises(UnsupportedError, match=f"this code is for {other.architecture}"):
+        loader.load(code.image, ENTRY, {})

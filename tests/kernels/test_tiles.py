@@ -160,7 +160,7 @@ SCRIPT = """
     from glassine.jit import targets
 
     if sys.argv[2] == "refused":
-        targets.may_use_tiles = lambda: False
+        targets.cpu.may_use_tiles = lambda: False
     model = glassine.compile(sys.argv[1], precision="bf16", threads=2)
     feed = {"x": np.ones((300, 256), np.float32)}
     expected = model.run(feed)["y"]

@@ -10,7 +10,7 @@ import glassine
 from glassine import cache, ir, ops
 from glassine.dtypes import f32
 from glassine.errors import MemoryLimitError, RunTimeoutError
-from glassine.jit import compiler, loader
+
 from glassine.runtime import host
 
 def function(body):
@@ -28,11 +28,10 @@ library = types.SimpleNamespace(
     SwitchToThread=ctypes.CFUNCTYPE(None)(lambda: None),
 )
 host.IS_POSIX, host._windows = False, lambda: library
-loader.load = lambda *arguments: None  # as for any object that is not ELF
 for module, names in (
     (os, "sysconf sched_getaffinity geteuid statvfs O_NOFOLLOW O_NONBLOCK"),
     (time, "clock_gettime clock_gettime_ns CLOCK_MONOTONIC"),
-    (mmap, "MAP_PRIVATE MAP_ANONYMOUS MADV_HUGEPAGE PROT_READ PROT_EXEC"),
+    (mmap, "MAP_PRIVATE MAP_ANONYMOUS MADV_HUGEPAGE"),
 ):
     for name in names.split():
         vars(module).pop(name, None)

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,20 +13,17 @@ import numpy as np
 from glassine.cache import digests, files
 from glassine.cache.fingerprints import fingerprint
 from glassine.ir.op import Op, registered
-from glassine.jit import compiler, targets
+from glassine.jit import codegen, cpu
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _OWN = ("glassine", "numpy", "builtins", "_operator", "operator")
-_CPU_FIELDS = (
-    "vendor_id", "cpu family", "model", "stepping", "cache size", "flags", "Features", "CPU implementer", "CPU part",
-)  # fmt: skip
 
 
 def identity() -> str:
     """Return a digest that is the same in two processes only if each may run what the other compiled."""
     ours = [pair for pair in os.environ.items() if pair[0].startswith(("GLASSINE_", "ONEDNN_", "DNNL_"))]
     settings = sorted(pair for pair in ours if not pair[0].startswith(files.FOLDER_SETTING))
-    return digests.of_value(_code(), _cpu(), settings, sys.version, np.__version__, compiler.VERSION)
+    return digests.of_value(_code(), cpu.identity(), settings, sys.version, np.__version__, codegen.version())
 
 
 def is_as_imported() -> bool:
@@ -72,17 +68,3 @@ def _sources(folder: str) -> Iterator[str]:
             yield found.path
         elif found.is_dir() and found.name != "__pycache__":
             yield from _sources(found.path)
-
-
-@functools.cache
-def _cpu() -> str:
-    """Describe the CPU as Linux does, since asking LLVM means loading it."""
-    try:
-        with Path("/proc/cpuinfo").open(errors="replace") as file:
-            first = [line.partition(":") for line in iter(lambda: file.readline().strip(), "")]
-    except OSError:
-        first = []
-    fields = {name.strip(): value for name, _, value in first if name.strip() in _CPU_FIELDS}
-    if "amx_tile" in fields.get("flags", ""):
-        fields["may use tiles"] = str(targets.may_use_tiles())
-    return repr(fields if "flags" in fields or "Features" in fields else targets.current())

@@ -47,6 +47,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
+def version() -> str:
+    """Return llvmlite's version, without loading LLVM."""
+    import llvmlite
+
+    return str(llvmlite.__version__)
+
+
 @functools.cache
 def llvm() -> Any:
     """Return llvmlite's binding, ready for use. A model from the disk cache never needs it."""
@@ -74,6 +81,21 @@ def object_code(text: str, target: Target) -> bytes:
             library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
+def _triple(target: Target) -> str:
+    """Return what LLVM compiles for. Code for our loader is ELF on every system, with that system's way of calling.
+
+    Our functions and those that they call take only words and floats. For these, x86-64 Windows alone differs from
+    plain ELF. A triple without a system also keeps LLVM from calling functions that only Linux has.
+    """
+    if target.for_linker or target.system == "linux":
+        return target.triple
+    return (
+        "x86_64-pc-windows-msvc-elf"
+        if target.is_x86 and target.system == "windows"
+        else f"{target.architecture}-unknown-none-elf"
+    )
+
+
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """Yield the optimised module and its target machine.
@@ -81,8 +103,10 @@ def _optimised(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     Kernels arrive vectorised and unrolled, so a few clean-up passes do as well as O2, faster and leaking less.
     """
     parse = llvm().parse_assembly
+    if target.system == "windows" and "windows" not in _triple(target):  # its stacks grow only a page at a time
+        text = text.replace(" nounwind {", ' nounwind "probe-stack"="inline-asm" {', 1)
     with _machine(target) as machine, llvm().create_context() as context, parse(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.triple, module.data_layout = _triple(target), str(machine.target_data)
         module.verify()
         with llvm().create_new_module_pass_manager() as passes, llvm().create_pipeline_tuning_options() as tuning:
             passes.add_sroa_pass()
@@ -102,9 +126,10 @@ def _machine(target: Target) -> Iterator[Any]:
     try:
         if target not in cache.machines:
             features = [feature if feature.startswith("-") else f"+{feature}" for feature in target.features]
-            listed = ",".join(features + ["-prefer-256-bit"] * (target.lanes == 16))
-            create = llvm().Target.from_triple(target.triple).create_target_machine
-            cache.machines[target] = create(target.cpu, listed, opt=2, reloc="pic", codemodel="small", jit=True)
+            features += ["-prefer-256-bit"] * (target.lanes == 16)
+            features += ["+reserve-x18"] * (not target.is_x86 and target.system != "linux")
+            create = llvm().Target.from_triple(_triple(target)).create_target_machine
+            cache.machines[target] = create(target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small")
         yield cache.machines[target]
     finally:
         cache.lock.release()

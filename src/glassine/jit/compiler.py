@@ -5,20 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import itertools
 import os
+import sys
 import threading
 from collections import OrderedDict
 from typing import Any
 
-import llvmlite
-
 from glassine.errors import UnsupportedError
 from glassine.jit import codegen, loader
 from glassine.jit.emitter import ENTRY, Emitter
-from glassine.jit.targets import Target, may_use_tiles
-
-VERSION = llvmlite.__version__
+from glassine.jit.targets import Target, can_run
 
 KEPT = 512
 """How many recent functions stay cached when unused. Compiling again is not free: LLVM leaks for each module."""
@@ -30,9 +26,8 @@ _IMPORTS = ("memcpy", "memmove", "memset", "getentropy", *_MATH, *(f"{name}f" fo
 
 _lock = threading.RLock()
 _recent: OrderedDict[str, Code] = OrderedDict()
-_libraries = itertools.count()
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's call
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
@@ -57,8 +52,10 @@ class Code:
 
     @property
     def image(self) -> bytes:
-        """The object file."""
+        """The object file: ELF on every system, unless the target is `for_linker`."""
         if text := self._text:  # two threads may both compile it, to the same result
+            if self.target.for_linker:
+                text = text.replace(f"define i64 @{ENTRY}(", f"define hidden i64 @{self.symbol}(", 1)
             self._image, self._text = codegen.object_code(text, self.target), ""
         return self._image
 
@@ -66,11 +63,11 @@ class Code:
     def address(self) -> int:
         """The function's address, which is valid for as long as this object lives."""
         if self._loaded is None:
-            if self.target.has("amx-tile") and not may_use_tiles():
-                raise UnsupportedError("this code needs AMX, which the system does not let this process use")
+            if self.target.for_linker or not can_run(self.target):
+                raise UnsupportedError(f"this code is for {self.target.full_name}, and this process cannot run it")
             image, imports = self.image, _imports() | {code.symbol: code.address for code in self.callees}
             with _lock:
-                self._loaded = self._loaded or loader.load(image, ENTRY, imports) or _link(image, imports)
+                self._loaded = self._loaded or loader.load(image, ENTRY, imports)
         return self._loaded[1]
 
     def pin(self) -> int:
@@ -94,25 +91,8 @@ def _shared(key: str, target: Target, callees: tuple[Code, ...], text: str, imag
 
 @functools.cache
 def _imports() -> dict[str, int]:
-    library = ctypes.CDLL(None) if os.name == "posix" else ctypes.CDLL("ucrtbase")
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     found = {name: getattr(library, name) for name in _IMPORTS if hasattr(library, name)}
+    if sys.platform == "win32":  # a function with a large frame calls this to grow the stack
+        found["__chkstk"] = ctypes.CDLL("ntdll")["__chkstk"]
     return {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in found.items()}
-
-
-@functools.cache
-def _linker() -> Any:
-    linker = codegen.llvm().create_lljit_compiler(suppress_errors=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # it must outlive pinned code
-    return linker
-
-
-def _link(image: bytes, imports: dict[str, int]) -> tuple[Any, int]:
-    builder = codegen.llvm().JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
-    for name, address in imports.items():
-        if name.encode() in image:
-            builder.import_symbol(name, address)
-    try:
-        library = builder.link(_linker(), f"kernel{next(_libraries)}")
-    except RuntimeError as error:
-        raise UnsupportedError(f"a kernel needs a routine that this machine lacks: {error}") from error
-    return library, int(library[ENTRY])

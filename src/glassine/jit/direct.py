@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from glassine import dims
 from glassine.dims import Dim
 from glassine.errors import RunError
-from glassine.jit.launch import Address, Launch, Resident
+from glassine.jit import targets
+from glassine.jit.launch import Address, Launch, Resident, compiling_for, target
 from glassine.jit.pool import dispatch, pool
 from glassine.jit.system import FAILURE_WORDS
 from glassine.jit.tensor import ALIGNMENT
@@ -23,6 +25,12 @@ def aligned(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def on_this_machine() -> AbstractContextManager[None]:
+    """Within this block, compile kernels that can run now, even if the model is being compiled for another machine."""
+    chosen = target()
+    return compiling_for(chosen if targets.can_run(chosen) and not chosen.for_linker else targets.current())
 
 
 def run(launch: Launch, arrays: Mapping[str, np.ndarray], sizes: Mapping[str, int] = {}, threads: int = 1) -> None:

@@ -1,19 +1,19 @@
-"""The CPU that code is compiled for."""
+"""The CPU and the system that code is compiled for. Only `host` and `current` need LLVM."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
 import os
-import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from glassine.errors import OptionError
+from glassine.jit import cpu
 
 SETTING = "GLASSINE_TARGET"
+
+SYSTEMS = {"linux": "unknown-linux-gnu", "windows": "pc-windows-gnu", "macos": "apple-macosx11.0"}
+"""Each system, and how LLVM's triples for it end."""
 
 _L1_RANGE, _L2_RANGE = (48_000, 64_000), (1_000_000, 2_000_000)
 """The cache sizes that blocks follow. Smaller blocks would not pay for their set-up, and the next level holds what
@@ -37,6 +37,23 @@ class Target:
     """A core's data caches. A baseline has typical ones."""
     emulates_tiles: bool = False
     """Tile operations are spelled in plain vector code, so that any CPU can test the kernels that use them."""
+    for_linker: bool = False
+    """Objects are in the system's own format, and each defines its `Code.symbol`. Our loader cannot load those."""
+
+    @property
+    def architecture(self) -> str:
+        """Either "x86_64" or "aarch64"."""
+        return self.triple.partition("-")[0]
+
+    @property
+    def system(self) -> str:
+        """One of `SYSTEMS`."""
+        return next(system for system, ending in SYSTEMS.items() if self.triple.endswith(ending))
+
+    @property
+    def full_name(self) -> str:
+        """The name that means this target on every machine, such as "x86_64-linux-avx2"."""
+        return f"{self.architecture}-{self.system}-{self.name}"
 
     def l1_share(self, part: float) -> int:
         """Return the bytes of a `part` of L1, for sizing a block."""
@@ -84,24 +101,92 @@ class Target:
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _AMX = ("amx-tile", "amx-bf16", "amx-int8")
+_VNNI = (*_AVX512, "avx512vnni")
+_ZEN4 = (
+    *_VNNI, "avx512bf16", "avx512bitalg", "avx512ifma", "avx512vbmi", "avx512vbmi2", "avx512vpopcntdq", "gfni", "sse4a",
+)  # fmt: skip
+_DOTPROD = ("neon", "lse", "dotprod")
+_X86, _ARM = (f"{architecture}-{SYSTEMS[cpu.SYSTEM]}" for architecture in ("x86_64", "aarch64"))
 
-TARGETS = {
-    "amx": Target(
-        "amx",
-        "x86_64-unknown-linux-gnu",
-        "x86-64-v4",
-        (*_AVX512, "avx512vnni", "avx512bf16", *_AMX),
-        16,
-        32,
-        48 << 10,
-        2 << 20,
-    ),
-    "avx512": Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", _AVX512, 16, 32),
-    "avx2": Target("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", _AVX2, 8, 16),
-    "sse2": Target("sse2", "x86_64-unknown-linux-gnu", "x86-64", ("sse2",), 4, 16),
-    "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", ("neon",), 4, 32),
+_KINDS = {
+    target.name: target
+    for target in (
+        Target("amx", _X86, "x86-64-v4", (*_VNNI, "avx512bf16", *_AMX), 16, 32, 48 << 10, 2 << 20),
+        Target("zen5", _X86, "znver5", (*_ZEN4, "avxvnni"), 16, 32, 48 << 10),
+        Target("zen4", _X86, "znver4", _ZEN4, 16, 32),
+        Target("avx512vnni", _X86, "x86-64-v4", _VNNI, 16, 32),
+        Target("avx512", _X86, "x86-64-v4", _AVX512, 16, 32),
+        Target("avxvnni", _X86, "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16),
+        Target("avx2", _X86, "x86-64-v3", _AVX2, 8, 16),
+        Target("sse2", _X86, "x86-64", ("sse2",), 4, 16),
+        Target("i8mm", _ARM, "generic", (*_DOTPROD, "i8mm"), 4, 32, 64 << 10),
+        Target("dotprod", _ARM, "generic", _DOTPROD, 4, 32, 64 << 10),
+        Target("neon", _ARM, "generic", ("neon",), 4, 32),
+    )
 }
+"""Every kind of CPU that has a name, on this system, best first."""
+
+TARGETS = {name: _KINDS[name] for name in ("amx", "avx512", "avx2", "sse2", "i8mm", "dotprod", "neon")}
 """The baseline of each family, best first. Any of them can be compiled for on any machine."""
+
+
+def named(name: str) -> Target:
+    """Return the target with a full name, such as "aarch64-linux-i8mm", or a short one, which means this system.
+
+    Its code runs on every CPU of that kind, whatever machine compiles it.
+    """
+    *place, short = name.lower().split("-")
+    if (kind := _KINDS.get(short)) is not None:
+        if not place:
+            return kind
+        if len(place) == 2 and place[0] == kind.architecture and place[1] in SYSTEMS:
+            return replace(kind, triple=f"{place[0]}-{SYSTEMS[place[1]]}")
+    x86, arm = (", ".join(kind.name for kind in _KINDS.values() if kind.is_x86 == is_x86) for is_x86 in (True, False))
+    raise OptionError(
+        f"there is no target {name!r}: name a CPU, or ARCHITECTURE-SYSTEM-CPU such as x86_64-linux-avx2. "
+        f"The systems are {', '.join(SYSTEMS)}; x86_64 has {x86}; aarch64 has {arm}"
+    )
+
+
+def defaults(architecture: str | None = None, system: str | None = None) -> list[Target]:
+    """Return an architecture's main targets down to its baseline, and this CPU's own kind, best first.
+
+    Without arguments, they are for this architecture and this system.
+    """
+    architecture, system = architecture or _baseline().architecture, system or cpu.SYSTEM
+    wanted = {*TARGETS, *[name for name, kind in _KINDS.items() if can_run(kind)][:1]}
+    kinds = [kind for kind in _KINDS.values() if kind.name in wanted and kind.architecture == architecture]
+    if not kinds or system not in SYSTEMS:
+        raise OptionError(
+            f"there are no targets for {architecture}-{system}: "
+            f"the architectures are x86_64 and aarch64, and the systems are {', '.join(SYSTEMS)}"
+        )
+    return [named(f"{architecture}-{system}-{kind.name}") for kind in kinds]
+
+
+def parse(names: Iterable[str]) -> list[Target]:
+    """Return the targets that a user names, each once, best first. A name such as "aarch64-linux" gives `defaults`."""
+    found = [
+        target
+        for name in names
+        for target in (defaults(*name.lower().split("-")) if name.count("-") == 1 else [named(name)])
+    ]
+    return sorted(dict.fromkeys(found), key=_rank)
+
+
+def can_run(target: Target) -> bool:
+    """Say whether this machine can run code that was compiled for `target`."""
+    is_here = (target.architecture, target.system) == (cpu.architecture(), cpu.SYSTEM)
+    return is_here and cpu.KNOWN.intersection(target.features) <= cpu.features()
+
+
+def best_of(candidates: Iterable[Target]) -> Target | None:
+    """Return the best of `candidates` that this machine runs, and that is no higher than `GLASSINE_TARGET`."""
+    setting = os.environ.get(SETTING)
+    highest = _rank(_runnable_kind(setting.lower())) if setting else 0
+    return min(
+        (target for target in candidates if _rank(target) >= highest and can_run(target)), key=_rank, default=None
+    )
 
 
 def current() -> Target:
@@ -115,70 +200,52 @@ def host() -> Target:
 
 
 def runnable() -> list[str]:
-    """Return the names of the targets that this CPU can run, best first."""
-    return [name for name, baseline in TARGETS.items() if _runs(baseline)]
+    """Return the names of the baselines that this CPU can run, best first."""
+    return [name for name, baseline in TARGETS.items() if can_run(baseline)]
+
+
+def _rank(target: Target) -> int:
+    return list(_KINDS).index(target.name)
+
+
+def _baseline() -> Target:
+    """Return the best baseline that this CPU runs."""
+    if not (names := runnable()):
+        raise OptionError(f'glassine has no code generator for {cpu.architecture()}; use backend="reference"')
+    return TARGETS[names[0]]
+
+
+def _runnable_kind(name: str) -> Target:
+    if name not in _KINDS or not can_run(_KINDS[name]):
+        names = ", ".join(name for name, kind in _KINDS.items() if can_run(kind))
+        raise OptionError(f"{SETTING} is {name!r}, but this CPU runs only {names}")
+    return _KINDS[name]
 
 
 @functools.cache
-def _ask_llvm() -> tuple[str, str, dict[str, bool]]:
+def _choose(name: str) -> Target:
+    best, sizes = _baseline(), cpu.cache_sizes()
+    kind = _runnable_kind(name) if name else best
+    kind = replace(kind, l1_bytes=sizes.get(1, kind.l1_bytes), l2_bytes=sizes.get(2, kind.l2_bytes))
+    if kind.name != best.name and (kind.name, best.name) != ("avx512", "amx"):
+        return kind
+    model, features = _ask_llvm()
+    if kind.is_x86:
+        features = {name: has and (kind.has_tiles or not name.startswith("amx")) for name, has in features.items()}
+    else:  # LLVM finds few of Arm's features, and our kernels have no use for SVE
+        features = {name: name in cpu.features() for name in (*_KINDS["i8mm"].features, "sve", "sme")}
+    # A virtual machine may hide features that the CPU's name implies, so the absent ones are listed too.
+    listed = tuple(sorted(feature if present else f"-{feature}" for feature, present in features.items()))
+    return replace(kind, cpu=model, features=listed or kind.features)
+
+
+@functools.cache
+def _ask_llvm() -> tuple[str, dict[str, bool]]:
+    """Return the name that LLVM tunes for on this CPU, and the features that it finds."""
     import llvmlite.binding as llvm
 
     try:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot ask on every system
         features = {}
-    if features.get("amx-tile") and not may_use_tiles():
-        features = _without_tiles(features)
-    return llvm.get_process_triple().replace("arm64", "aarch64"), llvm.get_host_cpu_name(), features
-
-
-@functools.cache
-def may_use_tiles() -> bool:
-    """Ask the system, once, to let this process use AMX. The answer holds for all its threads, and after a fork."""
-    if sys.platform != "linux":
-        return sys.platform == "win32"  # which needs no asking
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return os.uname().machine == "x86_64" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
-
-
-def _without_tiles(features: dict[str, bool]) -> dict[str, bool]:
-    return {feature: present and not feature.startswith("amx") for feature, present in features.items()}
-
-
-def _runs(baseline: Target) -> bool:
-    triple, _, features = _ask_llvm()
-    always = baseline.name in ("sse2", "neon")
-    return triple.split("-")[0] == baseline.triple.split("-")[0] and (
-        always or all(features.get(feature) for feature in baseline.features)
-    )
-
-
-@functools.cache
-def _choose(name: str) -> Target:
-    triple, cpu, features = _ask_llvm()
-    names = runnable()
-    if not names:
-        raise OptionError(f'glassine has no code generator for {triple}; use backend="reference"')
-    if name and name not in names:
-        raise OptionError(f"{SETTING} is {name!r}, but this CPU runs only {', '.join(names)}")
-    baseline = TARGETS[name or names[0]]
-    baseline = replace(baseline, triple=triple, **_host_caches())
-    if (baseline.name, names[0]) == ("avx512", "amx"):
-        features = _without_tiles(features)
-    elif baseline.name != names[0]:
-        return baseline
-    # A virtual machine may hide features that the CPU's name implies, so the absent ones are listed too.
-    listed = tuple(sorted(feature if present else f"-{feature}" for feature, present in features.items()))
-    return replace(baseline, cpu=cpu, features=listed or baseline.features)
-
-
-@functools.cache
-def _host_caches() -> dict[str, Any]:
-    """Return the fields of `Target` that hold this CPU's cache sizes, as far as the system tells them."""
-    sizes = {}
-    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        with contextlib.suppress(OSError, ValueError):
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if level in ("1", "2") and kind != "Instruction":
-                sizes[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
-    return sizes
+    return llvm.get_host_cpu_name(), features

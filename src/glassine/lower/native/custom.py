@@ -62,5 +62,6 @@ def _(kernel: Kernel[Any], node: Node, inputs: Sequence[Any], types: Sequence[An
     arrays = {str(index): x for index, x in enumerate((*given, *results)) if x is not None}
     tensors = {name: Tensor.dense(name, DType.of(x.dtype), x.shape) for name, x in arrays.items()}
     operands = [tensors.get(str(index)) for index in range(len(given))]
-    direct.run(_launch(node, operands, list(tensors.values())[-len(results) :]), arrays)
+    with direct.on_this_machine():
+        direct.run(_launch(node, operands, list(tensors.values())[-len(results) :]), arrays)
     return tuple(results)

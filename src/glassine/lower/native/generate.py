@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from glassine import ops
 from glassine.dims import Dim
 from glassine.dtypes import f32, i64, u64
 from glassine.ir import Node
-from glassine.jit import Tensor
+from glassine.jit import Tensor, target
 from glassine.kernels.elementwise.generate import count_progression, draw, draw_classes, fresh_key, progression, toss
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import candidate, dense
@@ -45,7 +43,8 @@ def _undrawable(node: Node) -> str | None:
 
 
 def _no_entropy(node: Node) -> str | None:
-    return "this system has no getentropy" if node.attributes["seed"] is None and os.name != "posix" else None
+    is_needed = node.attributes["seed"] is None
+    return "this system has no getentropy" if is_needed and target().system == "windows" else None
 
 
 def _key(node: Node, builder: Builder) -> Tensor:

@@ -47,7 +47,7 @@ from glassine.jit import (
     when,
 )  # fmt: skip
 from glassine.jit.compiler import Code
-from glassine.jit.direct import run
+from glassine.jit.direct import on_this_machine, run
 from glassine.jit.launch import invoke, routine
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import memory, odd_lines
@@ -248,12 +248,14 @@ def _balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     shapes = {"panels": (p, k, width), "rows": (p, k), "factors": (k,), "columns": (2, p, width)}
     views = {name: Tensor.dense(name, f32, shape) for name, shape in shapes.items()}
 
-    run(_survey.launch(views["panels"], views["rows"], views["columns"]), arrays, sizes)
+    with on_this_machine():
+        run(_survey.launch(views["panels"], views["rows"], views["columns"]), arrays, sizes)
     squares = arrays["rows"].sum(0, dtype=np.float64) / columns
     roots = np.exp2(np.rint(np.log2(np.maximum(squares, 1e-40)) / 2))
     roots[1::3] *= np.random.default_rng(0).choice([-1, 1], padded // 3)
     arrays["factors"][:] = 1 / roots
-    run(_even_out.launch(views["panels"], views["factors"], views["columns"]), arrays, sizes)
+    with on_this_machine():
+        run(_even_out.launch(views["panels"], views["factors"], views["columns"]), arrays, sizes)
 
     greatest = np.abs(roots).max()  # A's factors are at most 1, so that it cannot overflow
     of_depth, faint = (roots / greatest)[:depth].astype(np.float32), np.flatnonzero(squares[:depth] == 0)
