@@ -9,13 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from glassine import clib
 from glassine.api.compiler import checked_options, compile
 from glassine.api.recipe import Progress, Recipe
 from glassine.api.source import Source
 from glassine.errors import OptionError, did_you_mean
 from glassine.jit.targets import TARGETS, Target, host
 
-_WRITERS: dict[str, Callable[[Recipe, Path, Sequence[Target], Progress], None]] = {}
+_WRITERS: dict[str, Callable[[Recipe, Path, Sequence[Target], Progress], None]] = dict.fromkeys(
+    clib.SUFFIXES, clib.write_library
+)
 """What writes each kind of file, by its suffix. `Recipe.compile_for` gives a writer the program for a target."""
 
 

@@ -15,7 +15,7 @@ from glassine.errors import GraphError, ShapeError
 from glassine.jit.compiler import Code
 from glassine.jit.launch import Resident
 from glassine.runtime.instructions import WORDS, Fixed, Opcode
-from glassine.runtime.program import Grow, Request
+from glassine.runtime.program import Grow, Program, Request
 
 Listing = list[tuple[Opcode | None, tuple[int, ...], Request | None]]
 """Instructions before they have positions. One with no opcode places a label."""
@@ -61,6 +61,14 @@ class Writer:
         self._computed: dict[Any, int] = {}  # known symbols, sizes and operations, as seen from the present plan
         self._levels: dict[int, int] = {}  # the segment in which a register gets its value
         self._floor = 0  # the first segment of the present plan
+
+    @staticmethod
+    def beside(program: Program) -> Writer:
+        """Return a writer of further instructions, which run on the registers of `program` and know its symbols."""
+        writer = Writer()
+        writer.registers, writer.symbols = program.registers.tolist(), dict(program.symbols)
+        writer._computed.update(program.symbols)
+        return writer
 
     def allocate(self, *initial: int) -> int:
         """Return the first of new consecutive registers with these values."""
