@@ -23,6 +23,7 @@ from glassine.lower.rewrites.convolutions import convolutions
 from glassine.lower.rewrites.dequantize import quantized_patterns
 from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
 from glassine.lower.rewrites.narrow import in_float32
+from glassine.lower.rewrites.projections import merged_projections
 from glassine.lower.rewrites.requantize import requantization
 from glassine.lower.rewrites.row_bytes import ROW_QUANTIZATION
 from glassine.lower.rewrites.scan import scan_as_loop
@@ -92,6 +93,8 @@ def rewrite(source: Graph, settings: Settings) -> Rewritten:
         result.reports.append(Report(journal=freeze(result.graph, is_native)))
     if not settings.strict:
         result.reports.append(drive(result.graph, ATTENTION, reinfer=False))
+    if settings.backend != "onednn":  # it wants its operands dense
+        result.reports.append(drive(result.graph, merged_projections(context), reinfer=False))
     if settings.precision == "bf16" and settings.target.has_tiles:
         with compiling_for(settings.target):
             result.reports.append(drive(result.graph, stored_in_bfloat16(context, result.rounding), reinfer=False))
