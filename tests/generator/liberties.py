@@ -133,13 +133,14 @@ class Liberties:
 
     def _evaluate(self, node, inputs):
         name = node.op.name
-        if not inputs or not _is_float(inputs[0]) or self.random.random() >= self.share:
+        if not inputs or not _is_float(inputs[0]) or (name != "Cast" and self.random.random() >= self.share):
             return evaluate(node, inputs)
         if name in COMPOUND:
             return self._compound(node, inputs)
         y, *others = evaluate(node, inputs)
         if name == "Cast" and y.dtype.kind == "i":  # out of range, the result is undefined
-            return [np.where(abs(inputs[0]) < np.iinfo(y.dtype).max, y, self.random.integers(-9, 9)).astype(y.dtype)]
+            most = np.iinfo(y.dtype).max
+            return [np.where(abs(inputs[0]) < most, y, self.random.integers(-most, most)).astype(y.dtype)]
         if name == "Equal" and node.graph is self.graph and self.snaps:  # noise alone would never make a tie
             moved = sum(_size(x - self.exact_values[value]) for x, value in zip(inputs, node.inputs))
             return [y | (_size(inputs[0] - inputs[1]) < 2 * moved)]

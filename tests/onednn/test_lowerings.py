@@ -74,7 +74,7 @@ def test_windows_that_read_only_padding_are_left_to_our_kernels():
 
 EPILOGUES = {
     " with add, relu": lambda y, other: ops.Relu(ops.Add(y, other)),
-    " with mul, logistic, linear": lambda y, other: ops.Mul(ops.Sigmoid(ops.Mul(other, y)), np.float32(-2)),
+    " with mul, tanh, linear": lambda y, other: ops.Mul(ops.Tanh(ops.Mul(other, y)), np.float32(-2)),
     " with tanh, then a map": lambda y, other: ops.Gelu(ops.Tanh(y)),
     " with gelu_tanh, relu": lambda y, other: ops.LeakyRelu(ops.Gelu(y, approximate="tanh"), alpha=0.3),
     " with relu, then a map": lambda y, other: ops.Sub(other, ops.Relu(y)),
@@ -205,3 +205,17 @@ def test_bf16_rounds_the_operands_and_sums_in_f32(cache, op):
     expected = interpret(trace(lambda x: op(x, w16), x=f32[shape]), {"x": x16})
     assert_close(*model.run({"x": x}).values(), *expected.values())
     assert cache.entry_count
+
+
+def test_a_slice_whose_typical_size_is_zero_keeps_its_layout():
+    def square(x):
+        y = ops.Slice(x, [-3], [4], [1], [3])
+        return y * y
+
+    assert check(square, [{"n": 1}, {"n": 4}], x=f32[8, "n", 3, 3])
+
+
+def test_a_sigmoid_after_a_product_keeps_nan():
+    graph = trace(lambda a, b: ops.Sigmoid(a @ b + np.float32([0.5])), a=f32[2, 1], b=f32[1, 4])
+    feed = {"a": np.float32([[-3], [np.nan]]), "b": weights(1, 4)}
+    assert_close(glassine.compile(graph, backend="onednn").run(feed)["y"], interpret(graph, feed)["y"])

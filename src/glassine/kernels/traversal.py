@@ -32,7 +32,12 @@ LARGE = 4096
 def memory_order(x: Tensor) -> tuple[int, ...]:
     """Return the axes of `x` from the outermost in memory to the innermost. Those that do not step stay in place."""
     stepping = [axis for axis in range(x.rank) if x.shape[axis] != 1 and x.strides[axis] != 0]
-    ranked = iter(sorted(stepping, key=lambda axis: -abs(dims.estimate(x.strides[axis], LARGE))))
+    inner: list[int] = []  # dense axes are found exactly, since the estimate of a clamped size may be 0
+    for _ in stepping:
+        span = dims.prod(x.shape[axis] for axis in inner)
+        inner[:0] = [axis for axis in stepping if axis not in inner and x.strides[axis] == span][-1:]
+    estimated = sorted(stepping, key=lambda axis: -abs(dims.estimate(x.strides[axis], LARGE)))
+    ranked = iter(inner if len(inner) == len(stepping) else estimated)
     return tuple(next(ranked) if axis in stepping else axis for axis in range(x.rank))
 
 

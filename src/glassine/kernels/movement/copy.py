@@ -35,7 +35,7 @@ def copy(x: Tensor, y: Tensor) -> Launch:
     last = x.rank - 1
     if 1 in x.strides[:last] and x.strides[last] not in (0, 1) and y.strides[last] == 1:
         inner = x.strides.index(1)
-        if inner == last - 1 and x.shape[last] in range(FEW_CHANNELS + 1) and y.strides[inner] == x.shape[last]:
+        if inner == last - 1 and x.shape[last] in range(1, FEW_CHANNELS + 1) and y.strides[inner] == x.shape[last]:
             return interleave.launch(x, y)
         if min(dims.estimate(x.shape[inner]), dims.estimate(x.shape[last])) >= 8:
             outer = [axis for axis in range(last) if axis != inner]

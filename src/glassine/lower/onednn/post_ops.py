@@ -63,6 +63,8 @@ def _links(y: Destination, latest: int) -> Iterator[Link]:
             continue
         if term.arguments.count(latest) != 1:
             return
+        if term.function == "Sigmoid":  # as a post-op it may run in plain C++, which turns NaN into 0
+            return
         match [y.terms[other] for other in term.arguments if other is not None and other != latest]:
             case [] if term.function in _UNARY and (function := _UNARY[term.function](**dict(term.attributes))):
                 yield Link(index, function)
