@@ -123,3 +123,12 @@ def test_tied_weights_are_packed_once_and_not_at_every_run():
         return Gather(shared, [3, 1]), x @ Transpose(shared)
 
     assert not any("packing" in step.detail for step in check(embed_and_project, ROWS, x=f32["m", 200]))
+
+
+def test_rows_run_along_whichever_axis_is_long(each_target):
+    def time_first(x):
+        return Transpose(x, perm=(1, 0, 2)) @ weights(20, 70) + weights(70)
+
+    runs = [{"n": n, "t": t} for n, t in [(1, 50), (50, 1), (3, 3), (60, 49), (0, 4), (4, 0)]]
+    assert [len(step.launches) for step in check(time_first, runs, x=f32["n", "t", 20])] == [2]
+    assert [len(step.launches) for step in check(time_first, x=f32[2, 50, 20])] == [1]

@@ -38,6 +38,9 @@ from glassine.lower.operators import ByteMatMul
 from glassine.lower.promise import weights_need_plain_sums
 from glassine.lower.weights import is_constant
 
+_LONG_RUN = 48
+"""So many rows repay a pass over the weights."""
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -138,13 +141,27 @@ def in_whole_words(x: Tensor, run: Dim, builder: Builder) -> Tensor:
     return roomy
 
 
-def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder) -> None:
-    """Launch y = a @ b, where `a` and `y` have the same axes but for the last."""
+def multiply(a: Tensor, b: Packed, y: Destination, builder: Builder, *, may_be_short: bool = True) -> None:
+    """Launch y = a @ b, where `a` and `y` have the same axes but for the last.
+
+    Where one matrix serves all rows, they merge into as long a run as they can. If that run `may_be_short`, as a batch
+    behind the time axis is, the longest other axis stands in for it. Symbolic sizes get a launch for either case.
+    """
     flops = 2 * y.y.size * a.shape[-1]
-    if dims.prod(b.panels.shape[:-3]) == 1:  # one matrix serves all rows, so they merge into as long a run as they can
-        a, *tensors = coalesce([a, *y.tensors], keep=1)
-        b, y = replace(b, panels=b.panels[(0,) * (b.panels.rank - 3)]), y.over(tensors)
-    builder.launch(launch_product(Matrix(a), b, y), flops)
+    if dims.prod(b.panels.shape[:-3]) != 1:
+        return builder.launch(launch_product(Matrix(a), b, y), flops)
+    a, *tensors = coalesce([a, *y.tensors], keep=1)
+    b, y = replace(b, panels=b.panels[(0,) * (b.panels.rank - 3)]), y.over(tensors)
+    order = list(range(a.rank))
+    swaps: Dim = 0
+    if may_be_short and a.rank > 2:
+        longest = max(order[:-2], key=lambda axis: dims.estimate(a.shape[axis]))
+        order[longest], order[-2] = order[-2], longest
+        swaps = dims.minimum(dims.maximum(dims.minimum(a.shape[longest], _LONG_RUN) - a.shape[-2], 0), 1)
+    for axes, is_taken in (range(a.rank), 1 - swaps), (order, swaps):
+        if is_taken != 0:
+            launch = launch_product(Matrix(a.transposed(*axes)), b, y.transposed(*axes))
+            builder.launch(replace(launch, iterations=launch.iterations * is_taken), flops * is_taken)
 
 
 def as_matrices(node: Node, y: Destination) -> Destination:

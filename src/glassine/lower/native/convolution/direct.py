@@ -72,7 +72,7 @@ def _pointwise(problem: Convolution, form: Format, weights: Weights, builder: Bu
     x = in_whole_words(problem.pixels(builder), problem.channels, builder)
     for axis, (begin, size) in enumerate(zip(problem.window.begins, problem.window.output), 1):
         x = x.sliced(axis, -begin, size)
-    multiply(x, weights.pack(form, builder), problem.destination(builder), builder)
+    multiply(x, weights.pack(form, builder), problem.destination(builder), builder, may_be_short=False)
 
 
 def _implicit_gemm(problem: Convolution, form: Format, weights: Weights, builder: Builder) -> None:
