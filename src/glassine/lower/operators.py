@@ -70,6 +70,19 @@ def _(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a.astype(float) @ b.astype(float)).astype(np.int64)
 
 
+@op(domain=INTERNAL, dtypes={"a": (u8,), "b": (u8, i8), "alpha": (u8,), "beta": (u8, i8)})
+def CenteredMatMul(a: TensorType, b: TensorType, alpha: TensorType, beta: TensorType, *, sharing: int) -> TensorType:
+    """(a - alpha) @ (b - beta) in int32, with scalar zero points. Each matrix of `b` serves `sharing` of `a`."""
+    repeated = b if sharing == 1 else b.with_shape((*b.shape[:-3], b.shape[-3] * sharing, *b.shape[-2:]))
+    return TensorType(i32, product_shape(a, repeated))
+
+
+@CenteredMatMul.reference
+def _(a: np.ndarray, b: np.ndarray, alpha: np.ndarray, beta: np.ndarray, *, sharing: int) -> np.ndarray:
+    repeated = b if sharing == 1 else np.repeat(b, sharing, -3)
+    return ((a.astype(float) - alpha) @ (repeated.astype(float) - beta)).astype(np.int64)
+
+
 @op(domain=INTERNAL, dtypes={"x": (u8,), "w": (i8, f32), "fill": (u8,)})
 def ByteConv(
     x: TensorType, w: TensorType, fill: TensorType, *, group: int, auto_pad: str, dilations: Ints, pads: Ints,

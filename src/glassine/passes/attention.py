@@ -13,6 +13,7 @@ from glassine.ir import Node, Op, Value, composite
 from glassine.ir.op import INTERNAL
 from glassine.ops import Add, And, Div, IsNaN, MatMul, Mul, Not, Reshape, Softmax, Transpose, Where
 from glassine.passes.folding import precompute_constants
+from glassine.passes.heads import RepeatedHeads, repeat_heads, swap_last
 from glassine.passes.narrowing import pick_early
 from glassine.passes.upsampling import convolve_before_upsampling
 from glassine.rewrite import rule
@@ -21,12 +22,14 @@ from glassine.rewrite import rule
 @composite(domain=INTERNAL)
 def FusedAttention(
     q: Value, k: Value, v: Value, bias: Value | None = None, keep: Value | None = None, *, scale: float,
-    zero_dead_rows: bool = False,
+    zero_dead_rows: bool = False, sharing: int = 1,
 ) -> Value:  # fmt: skip
     """softmax(scale · q k + bias) v, with `k` as `[..., depth, key]`.
 
-    Where `keep` is false, a score is the bias alone. `zero_dead_rows` turns NaN weights into zeros.
+    Where `keep` is false, a score is the bias alone. `zero_dead_rows` turns NaN weights into zeros. Each
+    head of `k` and `v` serves `sharing` heads of `q`.
     """
+    k, v = (x if sharing == 1 else repeat_heads(x, sharing) for x in (k, v))
     scores = MatMul(q, k) * scale
     scores = scores if keep is None else Where(keep, scores, 0.0)
     weights = Softmax(scores if bias is None else scores + bias, axis=-1)
@@ -65,7 +68,11 @@ def fuse_attention(node: Node) -> Value | str | None:
     for side in (0, 1):
         while (peeled := _scaled(factors[side])) is not None:
             factors[side], scale = peeled[0], scale * peeled[1]
-    return FusedAttention(*factors, v, bias, keep, scale=scale, zero_dead_rows=cleaned is not None)
+    (q, k), sharing = factors, 1
+    keys, values = RepeatedHeads.behind(k), RepeatedHeads.behind(v)
+    if keys and values and keys.times == values.times and k.shape[:-2] == v.shape[:-2] == weights.shape[:-2]:
+        k, v, sharing = keys.once(), values.once(), keys.times
+    return FusedAttention(q, k, v, bias, keep, scale=scale, zero_dead_rows=cleaned is not None, sharing=sharing)
 
 
 def _summarize(chain: Sequence[tuple[Node, Value]]) -> tuple[float, Value | None, Value | None]:
@@ -95,13 +102,9 @@ def transpose_batched_matrices(x: Value, perm: Any, root: Node) -> Value | None:
     if not all(value.has_shape for value in (x, swapped, root.output)) or min(x.rank, swapped.rank) < 2:
         return None
     *batch, rows, columns = x.shape
-    if perm != _swap_last(swapped.rank) or swapped.shape[-2:] != (columns, rows):
+    if perm != swap_last(swapped.rank) or swapped.shape[-2:] != (columns, rows):
         return None
-    return Transpose(x, perm=_swap_last(x.rank)) if root.output.shape == (*batch, columns, rows) else None
-
-
-def _swap_last(rank: int) -> tuple[int, ...]:
-    return (*range(rank - 2), rank - 1, rank - 2)
+    return Transpose(x, perm=swap_last(x.rank)) if root.output.shape == (*batch, columns, rows) else None
 
 
 def _operands(node: Node) -> list[Any]:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from glassine import dims
 from glassine.dtypes import f32, i64
 from glassine.jit import (
@@ -24,6 +26,7 @@ from glassine.jit import (
     kernel,
     lanes,
     loop,
+    number,
     parallel,
     scratch,
     select,
@@ -39,6 +42,7 @@ _KEYS = 4
 _KEYS_AHEAD = 12  # chosen on smollm2
 _VECTORS = 4
 _LINE = 16
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,7 @@ def attend_to_cache(
     """y = softmax(scale · q kᵀ) v over the last `window` keys, or over all if that is not positive."""
     count, tokens, heads, width = q.shape
     (sharing,) = dims.fixed([heads // keys.shape[1]])
-    most = target().registers // 8
-    together = max(n for n in range(1, most + 1) if sharing % n == 0)
+    together = _together(sharing)
     queries, scores = scratch(f32, together, width), scratch(f32, together, keys.shape[2] + _KEYS)
     cost = 200 + together * keys.shape[2] * width // target().lanes
 
@@ -130,6 +133,55 @@ def attend_to_cache(
         for i in loop(together):
             _softmax(scores[i].sliced(0, 0, seen), softcap)
         _weigh(scores, v, y[text, token].sliced(0, head, together))
+
+
+@kernel
+def attend_few(
+    q: In, k: In, v: In, bias: In | None, keep: In | None, y: Out, *, scale: float, zero_dead_rows: bool
+) -> None:
+    """Do what `blocks.attention` does, for too few queries to pay for packing the keys and values.
+
+    The heads of `q[..., head, query, depth]` share `k[..., key, depth]` and `v[..., key, feature]`.
+    """
+    (*batch, sharing, tokens, depth), (keys, features) = q.shape, v.shape[-2:]
+    together = _together(sharing)
+    queries, scores = scratch(f32, together, depth), scratch(f32, together, keys + _KEYS)
+    totals, sums = scratch(f32, together), scratch(f32, together, features)
+    cost = 200 + together * keys * (depth + features) // target().lanes
+
+    for *outer, group, token in parallel(*batch, sharing // together, tokens, cost=cost):
+        at, first = tuple(outer), group * together
+        for i in loop(together):
+            for j in lanes(depth):
+                queries[i, j] = q[(*at, first + i, token, j)] * scale
+        _score(queries, k[at], v[at], scores, 1.0)
+        for i in loop(together):
+            masks = (x and x[(*at, first + i, token)] for x in (bias, keep))
+            totals[i] = _exponentiate(scores[i].sliced(0, 0, keys), *masks)
+        _weigh(scores, v[at], sums)
+        for i in loop(together):
+            alive, share = totals[i] > 0.0 if zero_dead_rows else number(keys) > 0, 1.0 / totals[i]
+            for j in lanes(features):
+                y[(*at, first + i, token, j)] = select(alive, sums[i, j] * share, 0.0)
+
+
+def _together(sharing: int) -> int:
+    """Return how many of the query heads that share a key head fit in the registers at once."""
+    return max(n for n in range(1, target().registers // 8 + 1) if sharing % n == 0)
+
+
+def _exponentiate(scores: Tensor, bias: Tensor | None, keep: Tensor | None) -> Number:
+    """Mask the scores, turn them into weights relative to the greatest, and return the sum of those."""
+    peak, total = accumulator(_LOWEST), accumulator(0.0)
+    for j in lanes(scores.shape[0]):
+        score = select(keep[j], scores[j], 0.0) if keep else scores[j]
+        scores[j] = score = score + bias[j] if bias else score
+        peak.set(at_least(peak, score))
+    greatest = peak.fold(at_least)
+    for j in lanes(scores.shape[0]):
+        scores[j] = weight = exp_of_negative(scores[j] - greatest)
+        total += weight
+    return total.sum()
 
 
 def _score(queries: Tensor, k: Tensor, v: Tensor, scores: Tensor, scale: float) -> None:

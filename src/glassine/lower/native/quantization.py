@@ -1,4 +1,4 @@
-"""Dynamic quantisation, of a whole tensor or row by row."""
+"""Dynamic quantisation, of a whole tensor or row by row, and the product of two tensors that were quantised so."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from glassine import dims, ops
-from glassine.dtypes import f32
+from glassine.dtypes import f32, i32, u8
 from glassine.ir import Node
+from glassine.jit.bytes import QUAD
+from glassine.kernels.matmul.format import Packed
+from glassine.kernels.matmul.formats.int8 import Int8
+from glassine.kernels.quantization.centered import pack_columns, stage_rows
 from glassine.kernels.quantization.dynamic import find_ranges, pieces, quantize_rows, quantize_to_range
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
@@ -17,7 +21,9 @@ from glassine.lower.candidate import (
     like_input,
 )
 from glassine.lower.layout import Operands
-from glassine.lower.operators import MIDDLE_BYTE, QuantizeRows
+from glassine.lower.native.attention.groups import by_group
+from glassine.lower.native.matmul import multiply, with_slack
+from glassine.lower.operators import MIDDLE_BYTE, CenteredMatMul, QuantizeRows
 
 
 def _without_gaps(node: Node, operands: Operands) -> Mapping[int, Order]:
@@ -40,4 +46,23 @@ def _by_rows(node: Node, builder: Builder) -> None:
     builder.launch(quantize_rows.launch(x, y, steps, zero=MIDDLE_BYTE, **node.attributes), 4 * x.size)
 
 
-CANDIDATES = _whole_tensor, _by_rows
+@candidate(
+    "GEMM", CenteredMatMul, precision="int8", notes=("packing B as it runs",), takes_epilogue=True, writes_gaps=True
+)
+def _centered_product(node: Node, builder: Builder) -> None:
+    (a, b, alpha, beta), y, form = map(builder.input, range(4)), builder.destination(), Int8()
+    (*batch, depth, columns), sharing = b.shape, node.attributes["sharing"]
+    width = form.width(columns)
+    panels = builder.temporary(i32, *batch, dims.ceildiv(columns, width), dims.ceildiv(depth, QUAD), width)
+    by_column, by_row = builder.temporary(i32, *batch, 1, columns), builder.temporary(i32, *a.shape[:-1], 1)
+    rows = with_slack(builder, u8, *a.shape)
+    builder.launch(pack_columns.launch(b, alpha, panels, by_column))
+    builder.launch(stage_rows.launch(a, alpha, beta, rows, by_row))
+
+    y = y.after("Add", builder.expand(by_row, y.shape)).viewed(lambda x: by_group(x, sharing))
+    rows = by_group(builder.expand(rows, (*node.output.shape[:-1], depth)), sharing)
+    y = y.after("Add", builder.expand(by_column.unsqueezed(-3), y.shape))
+    multiply(rows, Packed(form, panels.unsqueezed(-4), width), y, builder)
+
+
+CANDIDATES = _whole_tensor, _by_rows, _centered_product

@@ -21,7 +21,7 @@ from glassine.lower.promise import Rounding
 from glassine.lower.rewrites.constants import convert_constants, view_constants, widen_constants
 from glassine.lower.rewrites.convolutions import convolutions
 from glassine.lower.rewrites.dequantize import quantized_patterns
-from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
+from glassine.lower.rewrites.integer import integer_products
 from glassine.lower.rewrites.narrow import in_float32
 from glassine.lower.rewrites.projections import merged_projections
 from glassine.lower.rewrites.requantize import requantization
@@ -60,7 +60,7 @@ def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
         SIMPLIFY,
         convert_constants,
         scan_as_loop,
-        INTEGER_PRODUCTS,
+        integer_products(),
         quantized_patterns(rounding),
         in_float32(context, rounding),
         requantization(rounding),

@@ -15,10 +15,12 @@ from glassine import dims, ops
 from glassine.dtypes import DType, f32, i8, i32, u8
 from glassine.ir import Node, Value
 from glassine.lower.obstacles import ports
-from glassine.lower.operators import ByteConv, ByteMatMul
+from glassine.lower.operators import ByteConv, ByteMatMul, CenteredMatMul
+from glassine.lower.weights import WeightCache
 from glassine.ops.nn.integer import by_column, by_row
 from glassine.ops.nn.spelling import along, cast, constant, expand, scalar, size
-from glassine.rewrite import rule
+from glassine.passes.heads import RepeatedHeads, repeat_heads
+from glassine.rewrite import RuleSet, rule
 
 _EXACT_IN_FLOAT = 2**24 // 255**2
 """How many products of bytes float32 is sure to add without rounding."""
@@ -51,20 +53,46 @@ def _total(w: Value, axes: list[int], keepdims: int) -> Value:
     return ops.ReduceSum(cast(w, i32), axes, keepdims=keepdims)
 
 
-def _signed(w: Value, zero_point: Value | None) -> tuple[Value, Value]:
+def _signed(w: Value, zero_point: Value | None, cache: WeightCache) -> tuple[Value, Value]:
+    """Weights that several products share, in one graph or in the branches of an If, stay one array."""
     if w.dtype is u8 and w.constant is not None:
-        return constant((w.constant ^ 0x80).view(np.int8), w, i8), _as(i8, w, zero_point)[1]
+        assert w.graph is not None
+        signed = cache.once(w, "signed", lambda array: (array ^ 0x80).view(np.int8))
+        return w.graph.add_constant(signed), _as(i8, w, zero_point)[1]
     return _as(i8, w, zero_point)
 
 
+@rule(ops.DynamicQuantizeLinear)
+def quantize_heads_once(node: Node) -> tuple[Value, ...] | None:
+    """Repeating heads does not change their range, so it can wait until they are bytes."""
+    if (heads := RepeatedHeads.behind(node.input(0))) is None:
+        return None
+    quantized, *parameters = ops.DynamicQuantizeLinear(heads.once())
+    return (repeat_heads(quantized, heads.times), *parameters)[: len(node.outputs)]
+
+
 @rule(ops.MatMulInteger, reach=0)
-def multiply_bytes(node: Node) -> Value | None:
-    """Take the zero points out of a matrix product."""
+def multiply_activations(node: Node) -> Value | None:
+    """An operand that is packed in every run is summed as it is packed, and its repeated heads are packed once."""
+    a, b = node.input(0), node.input(1)
+    zero_points = [node.optional_input(port) for port in (2, 3)]
+    if not all(x.has_shape for x in ports(node)) or b.constant is not None or min(a.rank, b.rank) < 2:
+        return None
+    if any(x is not None and x.tensor.size != 1 for x in zero_points) or node.output.rank != max(a.rank, b.rank):
+        return None
+    alpha, beta = (constant(0, x) if zero is None else scalar(zero) for x, zero in zip((a, b), zero_points))
+    a, alpha = _as(u8, a, alpha)
+    if (heads := RepeatedHeads.behind(b)) and b.shape[:-2] == node.output.shape[:-2]:
+        return CenteredMatMul(a, heads.once(), alpha, beta, sharing=heads.times)
+    return CenteredMatMul(a, b, alpha, beta, sharing=1)
+
+
+def _multiply_bytes(node: Node, cache: WeightCache) -> Value | None:
     if not all(x.has_shape for x in ports(node)):
         return None
     (a, alpha), (b, beta) = (
         _as(u8, node.input(0), node.optional_input(2)),
-        _signed(node.input(1), node.optional_input(3)),
+        _signed(node.input(1), node.optional_input(3), cache),
     )
     vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1]
     a, b = ops.Unsqueeze(a, [0]) if a.rank == 1 else a, ops.Unsqueeze(b, [1]) if b.rank == 1 else b
@@ -79,14 +107,12 @@ def multiply_bytes(node: Node) -> Value | None:
     return ops.Squeeze(y, vectors) if vectors else y
 
 
-@rule(ops.ConvInteger, reach=0)
-def convolve_bytes(node: Node) -> Value | None:
-    """Take the zero points out of a convolution. Its padding is then filled with the image's."""
+def _convolve_bytes(node: Node, cache: WeightCache) -> Value | None:
     if not all(x.has_shape for x in ports(node)) or not node.input(1).tensor.is_static or 0 in node.input(1).shape:
         return None
     (x, alpha), (w, beta) = (
         _as(u8, node.input(0), node.optional_input(2)),
-        _signed(node.input(1), node.optional_input(3)),
+        _signed(node.input(1), node.optional_input(3), cache),
     )
     geometry = {name: value for name, value in node.attributes.items() if name != "kernel_shape"}
     filters, channels, *taps = dims.fixed(node.input(1).shape)
@@ -112,4 +138,18 @@ def convolve_bytes(node: Node) -> Value | None:
     return y
 
 
-INTEGER_PRODUCTS = multiply_bytes + convolve_bytes
+def integer_products() -> RuleSet:
+    """Return the rules for one compile."""
+    cache = WeightCache()
+
+    @rule(ops.MatMulInteger, reach=0)
+    def multiply_bytes(node: Node) -> Value | None:
+        """Take the zero points out of a matrix product."""
+        return _multiply_bytes(node, cache)
+
+    @rule(ops.ConvInteger, reach=0)
+    def convolve_bytes(node: Node) -> Value | None:
+        """Take the zero points out of a convolution. Its padding is then filled with the image's."""
+        return _convolve_bytes(node, cache)
+
+    return RuleSet(quantize_heads_once, multiply_activations, multiply_bytes, convolve_bytes)

@@ -21,6 +21,7 @@ from glassine.lower.candidate import (
     Order,
 )
 from glassine.lower.layout import Operands
+from glassine.lower.native.attention.groups import launch_attention
 from glassine.lower.obstacles import (
     not_f32,
 )
@@ -45,9 +46,14 @@ def _masks_along_keys(node: Node, operands: Operands) -> Mapping[int, Order]:
 def _emit(attend: Callable[..., Launch], node: Node, builder: Builder) -> None:
     (*batch, queries, _), keys, rank = node.output.shape, node.input(2).shape[-2], node.output.rank
     bias, keep = (node.optional_input(port) and builder.broadcast(port, (*batch, queries, keys)) for port in _MASKS)
-    q, k, v = (builder.broadcast(port, (*batch, *node.input(port).shape[-2:])) for port in range(3))
+    settings = dict(node.attributes)
+    sharing = settings.pop("sharing")
+    shared = batch if sharing == 1 else (*batch[:-1], batch[-1] // sharing)
+    q = builder.broadcast(0, (*batch, *node.input(0).shape[-2:]))
+    k, v = (builder.broadcast(port, (*shared, *node.input(port).shape[-2:])) for port in (1, 2))
     k, y = k.transposed(*range(rank - 2), rank - 1, rank - 2), builder.output()
-    builder.launch(attend(q, k, v, bias, keep, y, **node.attributes), 2 * keys * (q.size + y.size))
+    for index, launch in enumerate(launch_attention(attend, q, k, v, bias, keep, y, sharing, **settings)):
+        builder.launch(launch, 0 if index else 2 * keys * (q.size + y.size))
 
 
 def _offer(node: Node, attend: Callable[..., Launch], speedup: float, units: str, *notes: str) -> Offer | str:
