@@ -9,7 +9,7 @@ from glassine import ops
 from glassine.ir.op import find, registered
 from glassine.lower.choice import CANDIDATES, STEPLESS, by_operator
 from glassine.lower.native import classical
-from glassine.lower.rewrites.integer import INTEGER_PRODUCTS
+from glassine.lower.rewrites.integer import integer_products
 
 MANUAL = Path(__file__).parents[2] / "docs" / "operators.md"
 BUILT_IN = [
@@ -26,7 +26,7 @@ def listed(row):
 
 
 def always_in_numpy():
-    rewritten = {op for rule in (*classical.RULES, *INTEGER_PRODUCTS) for op in rule.roots}
+    rewritten = {op for rule in (*classical.RULES, *integer_products()) for op in rule.roots}
     native = {*by_operator(CANDIDATES), *STEPLESS, *rewritten, ops.Scan, ops.Shape, ops.Size}
     return sorted(op.name for op in BUILT_IN if op.domain != "glassine" and op not in native and op.decompose is None)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -47,6 +47,8 @@ class Context:
     raw: Container[Value] = ()
     """The values that come from the model's inputs with no product in between."""
     cache: WeightCache = field(default_factory=WeightCache)
+    most_rows: Mapping[Hashable, int] = field(default_factory=dict)
+    """For the weights of each matrix product, by `memory_of`, the rows of the largest product that shares them."""
 
     def precision(self, node: Node) -> str:
         """Return the precision that the user wants for `node`."""

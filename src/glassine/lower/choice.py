@@ -66,7 +66,7 @@ STEPLESS = (Input, Constant, Sizes, Widened)
 
 def choose(graph: Graph, settings: Settings, rounding: Rounding) -> dict[Node, Choice]:
     """Return the choice for each node that does any work, those of natively run regions included."""
-    context = Context(by_operator(CANDIDATES), settings, rounding, raw_values(graph))
+    context = Context(by_operator(CANDIDATES), settings, rounding, raw_values(graph), most_rows=matmul.most_rows(graph))
     return dict(_choices(graph, context))
 
 

@@ -36,6 +36,12 @@ def release(value: Value) -> None:
     value.type = value.tensor.with_shape(value.shape)
 
 
+def memory_of(value: Value) -> Hashable:
+    """Return what is equal for two constants if they are the same view of one array, while that array lives."""
+    array = stored(value)
+    return array.ctypes.data, array.shape, array.strides, array.dtype, value.dtype
+
+
 class WeightCache:
     """Remembers functions of constants, without keeping those alive, so that tied weights are packed once."""
 
@@ -44,8 +50,7 @@ class WeightCache:
 
     def once(self, value: Value, key: Hashable, function: Callable[[np.ndarray], T]) -> T:
         """Return `function` of a constant. It is called once for each view of the same memory and each `key`."""
-        array = stored(value)
-        identity = array.ctypes.data, array.shape, array.strides, array.dtype, value.dtype, key
+        array, identity = stored(value), (memory_of(value), key)
         if identity not in self._results or self._results[identity][0]() is None:  # or another array has its address
             owner = array.base if isinstance(array.base, np.ndarray) else array
             self._results[identity] = weakref.ref(owner), function(array_of(value))

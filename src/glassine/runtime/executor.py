@@ -14,7 +14,7 @@ from glassine.errors import GlassineError, GraphError, MemoryLimitError, OptionE
 from glassine.ir import Origin
 from glassine.ir.interpret import checkpoint
 from glassine.jit.pool import MAX_THREADS, pool
-from glassine.runtime.arenas import address_of
+from glassine.runtime.arenas import LENT, address_of
 from glassine.runtime.assemble import assemble
 from glassine.runtime.calls import OperatorCall
 from glassine.runtime.dag import ThreadTeam
@@ -286,6 +286,8 @@ class Executor(Observable):
         machine, names = self._machine, self.plan.outputs
         values, new = [machine.read(name) for name in names], self._new_outputs
         given = {name: value for name, value in zip(names, values) if machine.can_give(name, value)}
+        if sum(value.nbytes for value in given.values()) < LENT:
+            given = {}
         copied = (x for name, x in zip(names, values) if name not in given and name not in new)
         size = sum(x.nbytes for x in copied if isinstance(x, np.ndarray))
         machine.arenas.admit(size + sum(machine.held.values()), "with its outputs")

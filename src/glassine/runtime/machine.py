@@ -15,7 +15,7 @@ from glassine.errors import RunError, ShapeError
 from glassine.jit import Tensor
 from glassine.jit.direct import aligned
 from glassine.jit.pool import pool
-from glassine.runtime.arenas import LENT, Arenas, address_of
+from glassine.runtime.arenas import LENT_TOGETHER, Arenas, address_of
 from glassine.runtime.host import services
 from glassine.runtime.instructions import NEVER, Fixed
 from glassine.runtime.program import FilledSlot, Grow, Program
@@ -73,7 +73,7 @@ class Machine:
     def can_give(self, name: str, value: Any) -> bool:
         """Say whether `value`, just read from an output, is large and fills most of an arena of its own."""
         arena = self.program.exclusive.get(name)
-        if arena is None or value.nbytes < LENT or not value.flags.c_contiguous:
+        if arena is None or value.nbytes < LENT_TOGETHER or not value.flags.c_contiguous:
             return False
         return 2 * value.nbytes > self.arenas.capacity(self.registers[arena])
 

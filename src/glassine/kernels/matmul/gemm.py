@@ -6,6 +6,7 @@ so weights can stream from main memory at no cost. Each tile goes through the ou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,12 +19,14 @@ from glassine.jit.numbers import Index
 from glassine.jit.sharing import pieces, planned_threads
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
 from glassine.kernels.elementwise.formula import Destination
-from glassine.kernels.matmul.format import Packed, Stage, Work
+from glassine.kernels.matmul.format import BYTES_PER_CYCLE, Packed, Stage, Work
 from glassine.kernels.matmul.rows import WORD, Cut, Rows, cover, split
 from glassine.kernels.matmul.tile import Prefetch
 
 _RESIDENT_SHARE = 0.2
 """Weights that take no more than this part of L2 stay there."""
+_RESIDENT_RATE = 16
+"""The bytes a cycle at which those arrive, although a large model's other layers have pushed them out."""
 
 _TYPICAL = 256
 _TYPICAL_ROWS = 16, 128, 1024
@@ -99,6 +102,8 @@ def gemm(a: Rows, b: Packed, y: Destination) -> None:
     read, stage = a.reader(most.rows, y.shape), form.stage(a, b, most.rows, most.depth)
     height = dims.ceildiv(rows, dims.maximum(blocks, 1))
     cost = form.cycles(height, most.panels * depth * pitch) + height * span * y.cycles // target().lanes
+    fetching = most.panels * depth * pitch * WORD // (math.ceil(BYTES_PER_CYCLE) if most.streams else _RESIDENT_RATE)
+    cost = dims.maximum(cost, fetching)  # a few rows wait for their weights
 
     with stage.running(rows):
         for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):

@@ -58,7 +58,7 @@ def pack_columns(b: In, alpha: In, packed: Out, terms: Out) -> None:
     signs, ones = _SIGNS if b.dtype is u8 else 0, number(_ONES, i32).splat(size)
     is_slow = not is_in_words and b.strides[-1] != 1
 
-    for *outer, panel in parallel(*batch, panels, cost=quads * width * (4 if is_slow else 1) // 2):
+    for *outer, panel, _ in parallel(*batch, panels, 1, cost=quads * width * (4 if is_slow else 1) // 2):
         first, out = number(panel) * width, packed[(*outer, panel)]
         count = at_most(columns - first, width)
         source = b[tuple(outer)].sliced(1, first, count)

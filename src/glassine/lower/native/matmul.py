@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from glassine import dims, ops
 from glassine.dims import Dim, Shape
 from glassine.dtypes import DType, f32, u8, u16
-from glassine.ir import Node, Value
+from glassine.ir import Graph, Node, Value
 from glassine.jit import Tensor
 from glassine.jit.tensor import coalesce
 from glassine.kernels.elementwise.formula import Destination
@@ -36,7 +36,9 @@ from glassine.lower.obstacles import (
 )
 from glassine.lower.operators import ByteMatMul
 from glassine.lower.promise import weights_need_plain_sums
-from glassine.lower.weights import is_constant
+from glassine.lower.weights import is_constant, memory_of
+
+_OPERATORS = {f32: ops.MatMul, u8: ByteMatMul, u16: Bfloat16MatMul}
 
 _LONG_RUN = 48
 """So many rows repay a pass over the weights."""
@@ -177,6 +179,16 @@ def typical_rows(node: Node) -> int:
     return dims.estimate(dims.prod(node.input(0).shape[:-1] if shared else node.input(0).shape[-2:-1]))
 
 
+def most_rows(graph: Graph) -> dict[Hashable, int]:
+    """Find `Context.most_rows`. Products that bid with the same rows choose one format, and share one packed copy."""
+    found: dict[Hashable, int] = {}
+    for node in graph.walk():
+        if node.op in _OPERATORS.values() and node.input(0).has_shape and is_constant(node.input(1)):
+            key = memory_of(node.input(1))
+            found[key] = max(found.get(key, 0), typical_rows(node))
+    return found
+
+
 def _contiguous_rows(node: Node, operands: Operands) -> Mapping[int, Order]:
     a = operands.input(0)
     return {} if 1 in (a.strides[-1], a.shape[-1]) else dense(0)(node, operands)
@@ -194,15 +206,14 @@ def _offer(form: Format, node: Node, context: Context) -> Offer | str:
     kernel = "GEMM over packed weights" if form.operand is u8 and is_constant(node.input(1)) else "GEMM"
     terms = {"kernel": kernel, "emit": functools.partial(_emit, form)}
     terms |= {} if form.reads_strided_rows else {"reads": _contiguous_rows}
-    return offer_product(
-        form, Weights.matrix(node.input(1)), typical_rows(node), context.precision(node), context, **terms
-    )
+    shared = context.most_rows.get(memory_of(node.input(1)), 0) if is_constant(node.input(1)) else 0
+    rows = max(typical_rows(node), shared)
+    return offer_product(form, Weights.matrix(node.input(1)), rows, context.precision(node), context, **terms)
 
 
 def candidate_for(form: Format) -> Candidate:
     """Return the candidate that multiplies matrices in `form`."""
-    operator = {f32: ops.MatMul, u8: ByteMatMul, u16: Bfloat16MatMul}[form.operand]
-    return Candidate("GEMM", (operator,), functools.partial(_offer, form), form.name)
+    return Candidate("GEMM", (_OPERATORS[form.operand],), functools.partial(_offer, form), form.name)
 
 
 CANDIDATES = tuple(map(candidate_for, FORMATS))
