@@ -80,7 +80,7 @@ class Sampler(Observer):
         self.samples: Samples = {}
 
     def start(self, running: Executor) -> None:
-        # After a lost bet the run starts again with another plan, and what the first gave does not count.
+        # After a failed assumption the run starts again, and what the first plan gave does not count.
         self.plan, self.samples = running.plan, {}
         self.taps = taps_of(running.plan, self._graph)
         by_step: dict[Step, dict[Value, Tap]] = {}

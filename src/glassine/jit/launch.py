@@ -68,7 +68,7 @@ class Launch:
     scratch: Dim = 0
     failures: tuple[str, ...] = ()
     """The messages that the failure record may point at."""
-    keep: Any = None
+    keep: object = None
     """Whatever must stay alive while the launch may run."""
 
 

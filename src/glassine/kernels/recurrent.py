@@ -156,9 +156,9 @@ def parts_of_units(cell: Cell, r: Tensor) -> int:
     return 1 if cell.resets_first else max(min(planned_threads() // ways, panels, worth), 1)
 
 
-def _step(cell: Cell, gates: list[tuple[Number, Number]], peeps: Any, h: Number, c: Any = None) -> tuple[Number, ...]:
+def _step(cell: Cell, gates: list[tuple[Number, Number]], peeps: Any, *states: Number) -> tuple[Number, ...]:
     """Return the next states, from the input's and the state's share of each gate."""
-    sums = [of_input + of_state for of_input, of_state in gates]
+    sums, h, c = [of_input + of_state for of_input, of_state in gates], states[0], states[-1]
     if cell.kind == "RNN":
         return (cell.apply(0, sums[0]),)
     if cell.kind == "GRU":

@@ -58,5 +58,5 @@ def enable_telemetry_events() -> None:
     """Do nothing: glassine sends none."""
 
 
-def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: Any = None) -> None:
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
     """Do nothing: glassine needs none of these libraries."""

@@ -36,7 +36,7 @@ def stand_in(ours: ModuleType) -> None:
 class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     """Gives the stand-in its metadata, and explains why the real package's tools cannot be imported."""
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in _TOOLS else None
 
     def exec_module(self, module: ModuleType) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glassine.dims import Symbol
+from glassine.dims import Dim, Symbol
 from glassine.dtypes import Type
 from glassine.guards import Guard
 from glassine.ir import Op, Origin
@@ -51,7 +51,7 @@ class Step:
     """Which kernel it got, in words."""
     decision: Decision | None = None
     """The same as data, with the candidates that lost. A step that was written by hand has none."""
-    flops: Any = 0
+    flops: Dim = 0
     """Its arithmetic, as a size."""
 
     @property

@@ -127,7 +127,7 @@ def _score(
     for i in range(height):
         greatest[i, _vector(0)] = _LOWEST
 
-    def product(start: Any, vectors: int, left: Any = None) -> None:
+    def product(start: Any, vectors: int, left: Number | None = None) -> None:
         sums = [[accumulator(0.0) for _ in range(vectors)] for _ in range(height)]
         head.score(queries, key + start, sums)
         for i, row in enumerate(sums):
