@@ -30,6 +30,8 @@ class Box:
     """It does no work when the model runs."""
     links: list[int] = field(default_factory=list)
     """Its counterparts in the page's other picture."""
+    did_not_run: bool = False
+    """It lies in a branch that was not taken, or in a loop without iterations."""
 
 
 @dataclass
@@ -39,6 +41,10 @@ class Picture:
     title: str
     boxes: list[Box] = field(default_factory=list)
     edges: list[tuple[int, int, bool]] = field(default_factory=list)
+    noun: str = "node"
+    """What the page calls one of its boxes."""
+    constants: dict[str, list[int]] = field(default_factory=dict)
+    """The boxes that read each weight or Constant, which has no box, under each of its names."""
 
     def add(self, box: Box) -> int:
         """Append a box and return its number."""
@@ -66,19 +72,29 @@ def draw(graph: Graph, title: str) -> tuple[Picture, dict[Node, int]]:
                     stand_ins.update(zip(inner.inputs[::-1][: inner.captures], node.inputs[::-1]))
                     place(inner, (*scope, f"{name.rpartition('/')[2] or node.op.name}: {label}"), own)
 
-    def source(value: Value | None) -> int | None:
+    def source(value: Value | None) -> Node | None:
         while value in stand_ins:
             value = stand_ins[value]
-        return boxes.get(value and value.producer)
+        return None if value is None else value.producer
 
     place(graph, (), ())
+    constants = {node: _names_of(node) for node in graph.walk() if node.op.name == "Constant" and node not in boxes}
+    picture.constants = {name: [] for names in constants.values() for name in names}
     for node, box in boxes.items():
         captures = max((region.captures for region in node.regions), default=0)
         results = (value for region in node.regions for value in region.outputs.values())
         read = dict.fromkeys(map(source, (*node.inputs[: len(node.inputs) - captures], *results)))
-        picture.edges += [(other, box, False) for other in read if other is not None]
+        picture.edges += [(boxes[other], box, False) for other in read if other in boxes]
+        for name in dict.fromkeys(name for other in read if other in constants for name in constants[other]):
+            picture.constants[name].append(box)
         picture.edges += [(boxes[other], box, True) for other in node.control_predecessors if other in boxes]
     return picture, boxes
+
+
+def _names_of(constant: Node) -> list[str]:
+    value = constant.output
+    names = (constant.name, *(origin.name for origin in constant.origins), value.name, *value.origins)
+    return [name for name in names if name]
 
 
 def _facts(node: Node) -> dict[str, list[str]]:
@@ -105,4 +121,5 @@ def page(title: str, pictures: list[Picture], **extras: Any) -> str:
 def embedded(graph: Graph) -> str:
     """Return `graph` as a frame for a notebook."""
     whole = html.escape(page(graph.name or "graph", [draw(graph, "Graph")[0]]))
+    whole = whole.encode("ascii", "xmlcharrefreplace").decode()  # the page around it may be in any encoding
     return f'<iframe sandbox="allow-scripts" style="width:100%;height:560px;border:0" srcdoc="{whole}"></iframe>'
