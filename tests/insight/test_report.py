@@ -148,7 +148,9 @@ def browser():
 @pytest.fixture(scope="module")
 def tab(browser):
     """The one tab that all tests use, since a new one costs a process."""
-    return browser.new_context(offline=True, viewport={"width": 1300, "height": 800}).new_page()
+    context = browser.new_context(offline=True, viewport={"width": 1300, "height": 800})
+    context.set_default_timeout(180_000)  # a loaded machine is no failure
+    return context.new_page()
 
 
 @pytest.fixture

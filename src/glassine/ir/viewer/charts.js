@@ -11,7 +11,7 @@ class Charts {
     byId("charts").hidden = false;
     byId("window").textContent = `${run.note}; scroll to zoom, drag to move`;
     this.listen();
-    new ResizeObserver(() => this.draw()).observe(byId("charts"));
+    new ResizeObserver(() => byId("charts").clientWidth === this.width || this.draw()).observe(byId("charts"));
     this.draw();
   }
 
@@ -35,6 +35,7 @@ class Charts {
   }
 
   draw() {
+    this.width = byId("charts").clientWidth;
     this.drawTimeline();
     this.drawRoofline();
     this.mark(this.chosen);
