@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
 __all__ = [
@@ -61,5 +60,7 @@ class RunTimeoutError(RunError, TimeoutError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a clause that suggests the known names nearest to `name`, or nothing if none is near."""
+    import difflib  # only an error needs it
+
     near = difflib.get_close_matches(name, list(known), n=3)
     return "; did you mean " + " or ".join(f'"{candidate}"' for candidate in near) + "?" if near else ""

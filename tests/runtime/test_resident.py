@@ -8,7 +8,8 @@ from glassine.dtypes import TensorType, i64
 from glassine.jit import Tensor, kernel
 from glassine.jit.launch import Resident
 from glassine.jit.tensor import memory
-from glassine.runtime import Executor, NativeStep, Plan, Slot, assemble
+from glassine.runtime import Executor, NativeStep, Plan, Slot
+from glassine.runtime.assemble import assemble
 
 
 @kernel

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from glassine.api.model import Model
 from glassine.api.options import Options
-from glassine.api.recipe import Progress, Recipe
-from glassine.api.source import Source
+from glassine.api.prebuilt import Prebuilt
+from glassine.built.container import is_built
+from glassine.errors import UnsupportedError
 from glassine.jit import target
 from glassine.jit.launch import requested_target
+from glassine.runtime.process import delaying_forks
 from glassine.runtime.resources import default_threads
+
+if TYPE_CHECKING:
+    from glassine.api.recipe import Progress
+
+_COMPILERS_PACKAGES = ("llvmlite", "ml_dtypes", "onnx", "platformdirs")
+"""What an install for built files leaves out."""
 
 
 def compile(
@@ -30,6 +42,9 @@ def compile(
     progress: Progress | None = None,
 ) -> Model:
     """Compile a model for this CPU: a path, bytes, "hf://owner/repo/file.onnx", a `ModelProto` or a `Graph`.
+
+    A path that ends in ".glassine" is a file from `glassine.build`. It is opened, with the options that it was built
+    with, and its native code is trusted.
 
     Args:
         threads: The most threads that a run uses. By default, the cores that this process may really use.
@@ -54,8 +69,43 @@ def compile(
         shapes=shapes,
         memory_limit=memory_limit,
     )
-    if precision == "bf16" and backend != "reference" and not (target().has_bf16 or target().has_tiles):
-        warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=2)
+    if is_built(source):
+        return open_built(Path(os.fsdecode(source)).absolute(), options)
+    with needing_the_compiler():
+        return _from_source(source, replace(options, target=requested_target()), progress)
+
+
+DEFAULTS: dict[str, Any] = dict(compile.__kwdefaults__ or {})
+"""The keywords of `compile`, each with its default."""
+
+
+def open_built(file: Path | bytes, options: Options) -> Model:
+    """Return the model in a built file."""
+    prebuilt = Prebuilt(file, options, DEFAULTS)
+    return Model(prebuilt, prebuilt.build(general=False))
+
+
+@contextlib.contextmanager
+def needing_the_compiler() -> Iterator[None]:
+    """Explain the failure of this block in an install that was made for built files alone."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _COMPILERS_PACKAGES:
+            raise
+        raise UnsupportedError(
+            f"compiling needs {error.name}, which is not installed; "
+            "install glassine with its dependencies, or open a file that glassine.build made"
+        ) from error
+
+
+def _from_source(source: Any, options: Options, progress: Progress | None) -> Model:
+    with delaying_forks():  # a built file needs neither the graph nor the cache
+        from glassine.api.recipe import Recipe
+        from glassine.api.source import Source
+
+    if options.precision == "bf16" and options.backend != "reference" and not (target().has_bf16 or target().has_tiles):
+        warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=3)
     if progress is not None:
         progress("reading", 0, 1)
     recipe = Recipe(Source(source), options)
@@ -68,7 +118,6 @@ def checked_options(*, threads: int | None, keep_f32: Any, passes: Any, **others
         threads=default_threads() if threads is None else threads,
         keep_f32=_listed(keep_f32),
         passes=tuple(passes) if isinstance(passes, Iterator) else () if passes is None else passes,
-        target=requested_target(),
         **others,
     )
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from glassine.dtypes import DType, MapType, OptionalType, SequenceType, TensorType, Type, string
 from glassine.errors import InputError, UnsupportedError, did_you_mean
+
+if TYPE_CHECKING:
+    from glassine.runtime import Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,15 @@ class Port:
 
     def __str__(self) -> str:
         return f'"{self.name}", {self.type or "of any type"}'
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A compiled program with its inputs and outputs, as plain data."""
+
+    program: Program
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
 
 
 Form: TypeAlias = tuple[str, np.dtype[Any], int, tuple[tuple[int, int], ...]]

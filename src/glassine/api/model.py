@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from glassine.api.inputs import Port, as_they_are, check_names, conform, forms_of
+from glassine.api.inputs import Compiled, Port, as_they_are, check_names, conform, forms_of
 from glassine.api.options import Options
-from glassine.api.pickling import PickledModel
-from glassine.api.recipe import Compiled, Recipe
+from glassine.api.prebuilt import Prebuilt
 from glassine.api.steps import ModelOperator, Relay
-from glassine.errors import GlassineError
+from glassine.errors import GlassineError, ModelError
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import AssumptionFailed
 from glassine.runtime.observers import Observable, Observer, checked
+
+if TYPE_CHECKING:
+    from glassine.api.pickling import PickledModel
+    from glassine.api.recipe import Recipe
 
 
 class _Variant:
@@ -40,7 +44,7 @@ class _Variant:
 class Model(Observable):
     """A model compiled for this CPU. Make one with `glassine.compile`. Many threads may run it at once."""
 
-    def __init__(self, recipe: Recipe, compiled: Compiled) -> None:
+    def __init__(self, recipe: Recipe | Prebuilt, compiled: Compiled) -> None:
         super().__init__()
         self._recipe, self._compiled = recipe, compiled
         required = [port for port in compiled.inputs if port.default is None]
@@ -89,9 +93,10 @@ class Model(Observable):
         this run alone.
         """
         if capture is not None:
+            graph = self._recipe.graph()
             from glassine.api.capture import run_capturing  # it imports the compiler
 
-            return run_capturing(self, self._recipe.graph(), feed, capture, timeout, observers or ())
+            return run_capturing(self, graph, feed, capture, timeout, observers or ())
         observers = self._observers if observers is None else (*self._observers, *map(checked, observers))
         if observers or self._watched:
             observers = (*observers, Relay(self.plan, self._watched))
@@ -115,6 +120,10 @@ class Model(Observable):
         return [conform(feed.get(port.name), port.type, port.name) for port in self._usual.ports]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._recipe, Prebuilt):
+            return _reopened, self._recipe.pickled()
+        from glassine.api.pickling import PickledModel
+
         return _unpickled, (PickledModel.of(self._recipe, self._compiled),)
 
     def __repr__(self) -> str:
@@ -126,3 +135,14 @@ class Model(Observable):
 
 def _unpickled(pickled: PickledModel) -> Model:
     return Model(*pickled.open())
+
+
+def _reopened(source: str | bytes, digest: str, options: dict[str, Any]) -> Model:
+    """Open the built file of a pickled model again, and choose its target for this CPU."""
+    from glassine.api.compiler import DEFAULTS, checked_options, open_built  # which imports this module
+
+    keywords = {name: options.get(name, default) for name, default in DEFAULTS.items() if name != "progress"}
+    model = open_built(source if isinstance(source, bytes) else Path(source), checked_options(**keywords))
+    if model._recipe.digest() != digest:
+        raise ModelError(f"{source!s} is needed again, but has changed since it was opened; open it again")
+    return model

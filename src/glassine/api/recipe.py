@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
+from glassine.api.inputs import Compiled as Compiled
 from glassine.api.inputs import Port
 from glassine.api.options import Options
 from glassine.api.source import Source
@@ -24,7 +25,8 @@ from glassine.jit import codegen, targets
 from glassine.jit.launch import compiling_for
 from glassine.jit.pool import dispatch, serve
 from glassine.jit.targets import Target
-from glassine.runtime import Program, assemble
+from glassine.runtime import Program
+from glassine.runtime.assemble import assemble
 from glassine.runtime.choice import best_executor
 from glassine.runtime.instructions import interpret
 from glassine.runtime.process import delaying_forks, pausing_collection
@@ -38,15 +40,6 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 
 _LARGE_BYTES = 16 << 20
 """With this much in weights, a model just compiled moves to its cache entry, which other processes share."""
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A compiled program with its inputs and outputs, as plain data."""
-
-    program: Program
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
 
 
 @dataclass(frozen=True)
@@ -118,6 +111,10 @@ class Recipe:
             return compiled.program
         log.warning("%s; compiling a general plan, once", failed)
         return self.build(general=True).program
+
+    def digest(self) -> str | None:
+        """Return a text that identifies the source's contents, if they are known."""
+        return None if self.source.contents is None else self.source.contents.whole_digest()
 
     def _cache_key(self, general: bool) -> CacheKey | None:
         if self.source.contents is None:

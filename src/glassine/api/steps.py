@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from glassine.ir import Origin
+from glassine.origin import Origin
 from glassine.runtime import Executor, Observer, Plan, Step
 from glassine.runtime.observers import Observable
 

@@ -123,8 +123,8 @@ def _plan(predictor: Predictor, path: Path, table: Data, parts: Parts, part_rows
 def _describe(job: Job, table: Data) -> dict[str, Any]:
     """Return what must be the same for parts to belong together. Threads and workers may change between runs."""
     predictor, recipe = job.predictor, job.predictor.model._recipe
-    contents, options = recipe.source.contents, recipe.options
-    if contents is None or (model := contents.whole_digest()) is None:
+    options = recipe.options
+    if (model := recipe.digest()) is None:
         raise ModelError(
             "the model is not in a file that stayed the same while it was compiled, so no job can record it"
         )

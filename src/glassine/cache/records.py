@@ -24,11 +24,10 @@ from glassine.ir.op import find
 from glassine.runtime.program import Program
 
 RECORDS = {
-    "glassine.api.inputs": ("Port",),
-    "glassine.api.recipe": ("Compiled",),
+    "glassine.api.inputs": ("Compiled", "Port"),
     "glassine.dtypes": ("MapType", "OptionalType", "SequenceType", "TensorType"),
     "glassine.guards": ("Guard",),
-    "glassine.ir.graph": ("Origin",),
+    "glassine.origin": ("Origin",),
     "glassine.jit.launch": ("Address", "Launch", "Resident"),
     "glassine.jit.targets": ("Target",),
     "glassine.jit.tensor": ("Tensor",),

@@ -19,6 +19,7 @@ from glassine.errors import GlassineError
 
 COMMANDS = (
     "run",
+    "build",
     "inspect",
     "optimize",
     "bench",

@@ -14,12 +14,13 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from glassine.cli.loading import compile_model, load_graph, make_feed
+from glassine.cli.loading import compile_model, load_graph, load_to_run, make_feed
 from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.peers import Peer, parse_peers, time_runs
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.errors import OptionError, RunError
 from glassine.insight.agreement import Standard, relative_error
+from glassine.ir import Graph
 from glassine.onnxio import resolve
 from glassine.runtime.resources import default_threads
 
@@ -65,13 +66,15 @@ def command(
     if not 0 <= seconds < math.inf:
         raise OptionError(f"--seconds must be 0 or more, not {seconds}")
     peers, threads = parse_peers(against or ()), threads or default_threads()
-    graph = load_graph(source)
-    feed, standard = make_feed(graph, inputs, shapes, seed), Standard.of(graph, precision)
-    del graph
+    loaded = load_graph(source) if peers else load_to_run(source)  # other runtimes need the ONNX file
+    feed = make_feed(loaded, inputs, shapes, seed)
+    standard = Standard.of(loaded, precision) if isinstance(loaded, Graph) else None
+    del loaded
     began = time.perf_counter()
     model = compile_model(
         source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
     )
+    precision = model._recipe.options.precision  # a built file has its own
     engines = {"glassine": _Engine(partial(time_runs, model.run, feed), time.perf_counter() - began)}
 
     with ExitStack() as processes, progress("warming up") as report:
@@ -113,13 +116,13 @@ def _take_turn(engine: _Engine, seconds: float, *, is_peer: bool) -> None:
             engine.durations = durations
 
 
-def _figures(engine: _Engine, ours: _Engine, standard: Standard) -> dict[str, Any]:
+def _figures(engine: _Engine, ours: _Engine, standard: Standard | None) -> dict[str, Any]:
     if engine.failure:
         return {"failure": engine.failure}
     least, p90 = np.percentile(engine.durations, [0, 90])
     seconds = {"load": engine.load, "min": least, "median": engine.median, "p90": p90}
     figures = {"seconds": seconds, "runs": len(engine.durations)}
-    if engine.error is None:
+    if engine.error is None or standard is None:
         return figures
     verdict = standard.verdict(engine.error)
     return figures | {"speedup": engine.median / ours.median, "error": engine.error, "results": verdict}

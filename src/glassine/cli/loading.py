@@ -11,15 +11,18 @@ from typing import Any
 import numpy as np
 
 import glassine
+from glassine.built.container import is_built
+from glassine.built.reading import BuiltFile
 from glassine.cli.terminal import describe, note, progress
 from glassine.errors import InputError, OptionError
-from glassine.insight.feeds import seeded_feed
+from glassine.insight.feeds import Input, hinted_feed, inputs_of, seeded_feed
 from glassine.ir import Graph
-from glassine.onnxio import read, resolve
 
 
 def load_graph(source: str) -> Graph:
     """Read the model that the user named."""
+    from glassine.onnxio import read, resolve  # a built file needs no reader
+
     resolve(source)  # a download draws a progress bar of its own
     with progress("reading the model"):
         return read(source)
@@ -31,12 +34,22 @@ def compile_model(source: Any, **options: Any) -> glassine.Model:
         return glassine.compile(source, progress=report, **options)
 
 
+def load_to_run(source: str) -> Graph | BuiltFile:
+    """Read the model that the user named, or open it if it is a built file."""
+    return BuiltFile(Path(source)) if is_built(source) else load_graph(source)
+
+
 def make_feed(
-    graph: Graph, inputs: Sequence[str] | None, shapes: Sequence[str] | None = None, seed: int = 0
+    model: Graph | BuiltFile, inputs: Sequence[str] | None, shapes: Sequence[str] | None = None, seed: int = 0
 ) -> dict[str, Any]:
     """Return the feed for `--input`, `--shape` and `--seed`, and say which inputs were made up."""
-    given = read_inputs(inputs, graph)
-    feed = seeded_feed(graph, given, parse_shapes(shapes), seed=seed)
+    if isinstance(model, Graph):
+        given = read_inputs(inputs, model)
+        feed = seeded_feed(model, given, parse_shapes(shapes), seed=seed)
+    else:
+        hints = model.table("inputs")
+        given = _read_inputs(inputs, [Input(*x) for x in hints[0]])
+        feed = hinted_feed(hints, given, parse_shapes(shapes), seed=seed)
     if seeded := [f"{name} {describe(value)}" for name, value in feed.items() if name not in given]:
         more = f" and {len(seeded) - 6} more" if len(seeded) > 6 else ""
         note(f"Using seeded inputs for {', '.join(seeded[:6])}{more}. Give your own with --input.")
@@ -64,7 +77,11 @@ def parse_pins(shapes: Sequence[str] | None, graph: Graph) -> dict[str, Any]:
 
 def read_inputs(inputs: Sequence[str] | None, graph: Graph) -> dict[str, np.ndarray]:
     """Return the arrays in each `--input FILE.npz` or `--input NAME=FILE.npy`."""
-    names = [value.name for value in graph.inputs if value.producer.attributes["default"] is None]
+    return _read_inputs(inputs, inputs_of(graph))
+
+
+def _read_inputs(inputs: Sequence[str] | None, wanted: Sequence[Input]) -> dict[str, np.ndarray]:
+    names = [x.name for x in wanted if not x.has_default]
     given: dict[str, np.ndarray] = {}
     for text in inputs or ():
         name, _, file = ("", "", text) if "=" not in text or Path(text).is_file() else text.partition("=")

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from glassine.cli.files import check_writable, replacing
-from glassine.cli.loading import compile_model, load_graph, make_feed
+from glassine.cli.loading import compile_model, load_to_run, make_feed
 from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.terminal import format_seconds, print_json, progress
 from glassine.errors import OptionError
@@ -44,7 +44,7 @@ def command(
         raise OptionError(f'--by takes {", ".join(GROUPINGS)}, not "{by}"')
     if trace:
         check_writable(trace, source, *(text.rpartition("=")[2] for text in inputs or ()))
-    feed = make_feed(load_graph(source), inputs, shapes, seed)
+    feed = make_feed(load_to_run(source), inputs, shapes, seed)
     model = compile_model(
         source,
         threads=threads,
@@ -82,9 +82,10 @@ def _print_summary(result: Profile) -> None:
     gflops = sum(cost.flops for cost in result.steps) / result.seconds / 1e9
     share = sum(cost.seconds_at_peak for cost in result.steps) / result.seconds
     peaks = ", ".join(f"{rate:,.0f} in {units}" for units, rate in result.peaks.items())
+    of_peak = f", {share:.0%} of this machine's peak ({peaks})" if peaks else ""
     print(
         f"A run takes {format_seconds(result.seconds)} (median of {result.runs}, threads: {result.threads}): "
-        f"{gflops:,.1f} GFLOP/s, {share:.0%} of this machine's peak ({peaks})."
+        f"{gflops:,.1f} GFLOP/s{of_peak}."
     )
     words = {"step": "in steps", "constant": "constants", "view": "views"}
     fates = Counter(words.get(f.status) or " by ".join(filter(None, (f.status, f.by))) for f in result.fates)

@@ -11,7 +11,7 @@ import numpy as np
 from typer import Option
 
 from glassine.cli.files import check_writable, save_arrays
-from glassine.cli.loading import compile_model, load_graph, make_feed
+from glassine.cli.loading import compile_model, load_to_run, make_feed
 from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.dtypes import DType
@@ -39,7 +39,7 @@ def command(
     """Run a model once and summarise each output."""
     if output:
         check_writable(output, source, *(inputs or ()), *(text.partition("=")[2] for text in inputs or ()))
-    feed = make_feed(load_graph(source), inputs, shapes, seed)
+    feed = make_feed(load_to_run(source), inputs, shapes, seed)
     began = time.perf_counter()
     model = compile_model(
         source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend

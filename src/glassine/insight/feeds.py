@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,18 +38,66 @@ def seeded_feed(
 
     A key of `shapes` names an input, as in `{"image": (1, 3, 224, 224)}`, or a size, as in `{"batch": 8}`.
     """
+    return _feed(inputs_of(graph), lambda known: _guards(_specialized(graph, known)), given, shapes, seed)
+
+
+class Input(NamedTuple):
+    """What a graph tells about the values that one of its inputs should get."""
+
+    name: str
+    type: Type | None
+    has_default: bool
+    setting: np.ndarray | None
+    """Its value, if it is a single integer or boolean that picks a branch."""
+    table_size: int | None
+    """The length of the shortest axis that it indexes."""
+
+
+def inputs_of(graph: Graph) -> list[Input]:
+    """Describe the inputs of `graph`."""
+    return [
+        Input(x.name, x.type, _default(x) is not None, _setting(x), min(_table_sizes(x), default=None))
+        for x in graph.inputs
+    ]
+
+
+Hints = tuple[list[tuple[Any, ...]], list[Guard]]
+
+
+def hints_of(graph: Graph) -> Hints:
+    """Return what `hinted_feed` needs in place of `graph`, as plain values that a built file can hold."""
+    inputs = inputs_of(graph)
+    settings = {x.name: x.setting for x in inputs if x.setting is not None and not x.has_default}
+    guards = (Guard(x.left, x.relation, x.right, assumed=x.assumed) for x in _guards(_specialized(graph, settings)))
+    return [tuple(x) for x in inputs], list(dict.fromkeys(guards))
+
+
+def hinted_feed(
+    hints: Hints, given: Mapping[str, Any] | None = None, shapes: Shapes | None = None, *, seed: int = 0
+) -> dict[str, Any]:
+    """Do `seeded_feed` without the graph."""
+    return _feed([Input(*x) for x in hints[0]], lambda known: hints[1], given, shapes, seed)
+
+
+def _feed(
+    listed: Sequence[Input],
+    guards_given: Callable[[Mapping[str, Any]], Iterable[Guard]],
+    given: Mapping[str, Any] | None,
+    shapes: Shapes | None,
+    seed: int,
+) -> dict[str, Any]:
     given, shapes = dict(given or {}), shapes or {}
-    inputs = {value.name: value for value in graph.inputs}
+    inputs = {x.name: x for x in listed}
     for name in given:
         if name not in inputs:
             raise InputError(f'the model has no input "{name}"; {_listing(name, list(inputs), "inputs")}')
-    wanted = [x for x in graph.inputs if x.name not in given and (x.name in shapes or _default(x) is None)]
+    wanted = [x for x in listed if x.name not in given and (x.name in shapes or not x.has_default)]
     fixed, types = _fixed_sizes(inputs, given, shapes)
-    settings = {x.name: setting for x in wanted if (setting := _setting(x)) is not None}
+    settings = {x.name: x.setting for x in wanted if x.setting is not None}
     sizes = {symbol: size for x in wanted for symbol, size in _usual_sizes(types[x.name]).items()}
     sizes |= {symbol: size for symbol in sizes for other, size in fixed.items() if other.name == symbol.name} | fixed
     if free := [symbol for symbol in sizes if symbol not in fixed]:
-        guards = list(_guards(_specialized(graph, given | settings)))
+        guards = list(guards_given(given | settings))
         _satisfy(guards, sizes, free)
         _satisfy([guard for guard in guards if not guard.assumed], sizes, free)  # only an assumption may fail
     tensors = [t.substitute(sizes) for t in types.values() if isinstance(t, TensorType) and t.known_shape]
@@ -72,7 +120,7 @@ def _listing(name: str, known: list[str], kind: str) -> str:
 
 
 def _fixed_sizes(
-    inputs: Mapping[str, Value], given: Mapping[str, Any], shapes: Shapes
+    inputs: Mapping[str, Input], given: Mapping[str, Any], shapes: Shapes
 ) -> tuple[dict[Symbol, int], dict[str, Type | None]]:
     """Return the sizes that the caller's arrays and shapes settle, and each input's type with its rank filled in."""
     types = {name: value.type for name, value in inputs.items()}
@@ -211,7 +259,7 @@ def _holds(violation: dims.Dim, sizes: Mapping[Symbol, int]) -> bool:
 
 
 def _draw(
-    value: Value, declared: Type | None, sizes: Mapping[Symbol, int], length: int, random: np.random.Generator
+    value: Input, declared: Type | None, sizes: Mapping[Symbol, int], length: int, random: np.random.Generator
 ) -> Any:
     match declared:
         case OptionalType(element):
@@ -231,7 +279,7 @@ def _draw(
     raise InputError(f'the model does not say what shape input "{value.name}" has; give the input, or its shape')
 
 
-def _elements(value: Value, concrete: Any, length: int, random: np.random.Generator) -> Any:
+def _elements(value: Input, concrete: Any, length: int, random: np.random.Generator) -> Any:
     name, dtype, shape = value.name.lower(), concrete.dtype, concrete.shape
     if dtype is string:
         return random.choice(np.array(_WORDS, object), shape)
@@ -247,7 +295,7 @@ def _elements(value: Value, concrete: Any, length: int, random: np.random.Genera
         return np.arange(shape[-1])
     if re.search(r"len(gth)?s?$", name):
         return length
-    limit = min(_table_sizes(value), default=256 if dtype.bits == 8 else 4 if shape else 0)
+    limit = (256 if dtype.bits == 8 else 4 if shape else 0) if value.table_size is None else value.table_size
     return random.integers(0, min(limit, 1 << (dtype.bits - (dtype.kind == "int"))), shape) if limit else 1
 
 

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any, Literal
 
 from glassine.api import Model
+from glassine.api.prebuilt import Prebuilt
 from glassine.api.recipe import Recipe
 from glassine.errors import OptionError
 from glassine.ir import Constant, Graph, Node, Origin, order
 from glassine.ir.origins import origins_of
+from glassine.ir.scopes import scope_of
 from glassine.lower.operators import Sizes, Widened
 from glassine.rewrite import NearMiss, Rewrite
 from glassine.rewrite.driver import flatten, name_of, overseen
@@ -41,11 +43,34 @@ class Fate:
         }[self.status]
 
 
-def recipe_of(model: Any) -> Recipe:
-    """Return what `model` was compiled from, and how."""
+def check_model(model: Any) -> None:
+    """Raise an error unless `model` is a `Model`."""
     if not isinstance(model, Model):
         raise OptionError(f"this takes a compiled model, not {type(model).__name__}; make one with glassine.compile")
+
+
+def recipe_of(model: Model) -> Recipe:
+    """Return what `model` was compiled from, and how. A built file has no recipe, which is an error."""
+    check_model(model)
+    if isinstance(model._recipe, Prebuilt):
+        model._recipe.graph()
     return model._recipe
+
+
+class StoredHistory:
+    """The scopes and the fates of the nodes, from a built file's `History.summary` and the `plan` that runs."""
+
+    def __init__(self, prebuilt: Prebuilt, plan: Plan) -> None:
+        summary = prebuilt.file.table("nodes")
+        self.plan = plan
+        self.scopes: dict[Origin, tuple[str, ...]] = {origin: scope for origin, scope, _, _ in summary}
+        # The summary is of one plan. Another target's, or the general one, may have other steps.
+        found = {fate.node: fate for fate in reversed(list(_in_plan(plan)))}
+        names = {step.name for step in plan.walk()}
+        self.fates: list[Fate] = []
+        for origin, _, status, by in summary:
+            stored = Fate(origin, "lost") if status == "step" and by not in names else Fate(origin, status, by)
+            self.fates.append(stored if status == "constant" else found.get(origin, stored))
 
 
 class History:
@@ -67,6 +92,15 @@ class History:
         return {origin: node for node in self.source.walk() for origin in node.origins}
 
     @cached_property
+    def scopes(self) -> dict[Origin, tuple[str, ...]]:
+        """The name scopes of each node."""
+        return {origin: scope_of(node) for origin, node in self.nodes.items()}
+
+    def summary(self) -> list[tuple[Origin, tuple[str, ...], str, str]]:
+        """Return each node with its scopes and its fate, as plain values that a built file can hold."""
+        return [(fate.node, self.scopes.get(fate.node, ()), fate.status, fate.by) for fate in self.fates]
+
+    @cached_property
     def fates(self) -> list[Fate]:
         """The fate of every node, in the order of the file."""
         found: dict[Origin, Fate] = {}
@@ -82,10 +116,7 @@ class History:
     def _evidence(self) -> Iterator[Fate]:
         """Yield what the records say, the most telling first."""
         yield from (Fate(origin, "constant") for origin in origins_of(self.source) if origin.op == Constant.name)
-        for step in sorted(self.plan.walk(), key=_is_copy):
-            yield from (Fate(origin, "step", step.name) for origin in step.origins)
-        for plan in (self.plan, *(region for step in self.plan.walk() for region in step.regions)):
-            yield from (Fate(origin, "view") for origin in plan.views)
+        yield from _in_plan(self.plan)
         yield from _without_steps(self.prepared)
         for rewrite in self.journal:
             for origin in rewrite.removed:
@@ -93,6 +124,13 @@ class History:
 
     def _unrecorded(self, origin: Origin) -> Fate:
         return Fate(origin, "lost") if origin in self.nodes else Fate(origin, "removed", "the reader")
+
+
+def _in_plan(plan: Plan) -> Iterator[Fate]:
+    for step in sorted(plan.walk(), key=_is_copy):
+        yield from (Fate(origin, "step", step.name) for origin in step.origins)
+    for each in (plan, *(region for step in plan.walk() for region in step.regions)):
+        yield from (Fate(origin, "view") for origin in each.views)
 
 
 def _is_copy(step: Step) -> bool:

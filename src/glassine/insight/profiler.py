@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import importlib.util
 import itertools
 import statistics
 from collections import Counter
@@ -13,12 +14,12 @@ from numbers import Integral
 from typing import Any
 
 from glassine.api import Model
+from glassine.api.prebuilt import Prebuilt
 from glassine.errors import OptionError
-from glassine.insight.history import Fate, History, recipe_of
+from glassine.insight.history import Fate, History, StoredHistory, check_model
 from glassine.insight.memory import Memory, Meter
 from glassine.insight.tables import format_bytes, format_seconds, format_table
 from glassine.ir import Origin
-from glassine.ir.scopes import scope_of
 from glassine.kernels.peak import measure_gflops
 from glassine.runtime import Executor, Observer, Plan, Span, Step
 from glassine.runtime.host import clock
@@ -72,7 +73,7 @@ class Profile:
     runs: int
     threads: int
     peak_gflops: float
-    """What this machine's f32 multiply-adds reach on that many threads."""
+    """What this machine's f32 multiply-adds reach on that many threads, or 0 in an install that cannot compile."""
     steps: tuple[Cost, ...] = field(repr=False)
     """In the order of `plan.walk()`."""
     fates: tuple[Fate, ...] = field(repr=False)
@@ -120,7 +121,8 @@ class Profile:
         rows = []
         for cost in costs:
             time = format_seconds(cost.seconds), f"{cost.share:.1%}"
-            speed = (f"{cost.gflops:,.1f}", f"{cost.share_of_peak:.0%}") if cost.flops else ("", "")
+            of_peak = f"{cost.share_of_peak:.0%}" if self.peak_gflops else ""
+            speed = (f"{cost.gflops:,.1f}", of_peak) if cost.flops else ("", "")
             counts = format_bytes(cost.bytes), f"{cost.calls:,}", f"{len(cost.nodes):,}"
             rows.append([cost.name, *time, *speed, *counts, cost.kernel and f"{cost.operator}: {cost.kernel}"])
         kernel = "Kernel" if any(cost.kernel for cost in costs) else ""
@@ -170,12 +172,13 @@ class Stopwatch(Observer):
 def profile(model: Model, feed: Mapping[str, Any], *, runs: int | None = None) -> Profile:
     """Time each step of `model` on `feed`, after one run to warm up. By default it runs for about a second."""
     watches = time_runs(model, feed, runs)
-    return profile_with(watches, History(model, watches[0].executor.plan))
+    plan, recipe = watches[0].executor.plan, model._recipe
+    return profile_with(watches, StoredHistory(recipe, plan) if isinstance(recipe, Prebuilt) else History(model, plan))
 
 
 def time_runs(model: Model, feed: Mapping[str, Any], runs: int | None) -> list[Stopwatch]:
     """Return the times of some runs."""
-    recipe_of(model)
+    check_model(model)
     if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise OptionError(f"runs must be a whole number, 1 or more, not {runs!r}")
     model.run(feed)
@@ -187,7 +190,7 @@ def time_runs(model: Model, feed: Mapping[str, Any], runs: int | None) -> list[S
     return watches
 
 
-def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
+def profile_with(watches: Sequence[Stopwatch], history: History | StoredHistory) -> Profile:
     """Return the profile of timed runs."""
     typical = sorted(watches, key=lambda watch: watch.elapsed)[len(watches) // 2]
     meter, threads = Meter(typical.executor), typical.executor.threads
@@ -195,10 +198,10 @@ def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
     medians = {step: statistics.median(run[step] for run in times) for step in history.plan.walk()}
     calls, total = Counter(span.step for span in typical.spans), sum(medians.values()) or 1
     units = {step: step.decision.units if step.decision else "f32" for step in medians}
-    peaks = {name: measure_gflops(threads, name) for name in dict.fromkeys(["f32", *units.values()])}
+    kinds = ["f32", *units.values()] if importlib.util.find_spec("llvmlite") else []  # measuring takes a compile
+    peaks = {name: measure_gflops(threads, name) for name in dict.fromkeys(kinds)}
 
     def cost(step: Step) -> Cost:
-        lead = history.nodes.get(step.origins[0]) if step.origins else None
         flops = meter.count(step.flops) * calls[step]
         return Cost(
             name=step.name,
@@ -210,15 +213,15 @@ def profile_with(watches: Sequence[Stopwatch], history: History) -> Profile:
             nodes=step.origins,
             operator=step.operator,
             kernel=step.detail,
-            scope=scope_of(lead) if lead else (),
-            seconds_at_peak=flops / peaks[units[step]] / 1e9,
+            scope=history.scopes.get(step.origins[0], ()) if step.origins else (),
+            seconds_at_peak=flops / peaks[units[step]] / 1e9 if peaks else 0.0,
         )
 
     return Profile(
         seconds=typical.elapsed / 1e9,
         runs=len(watches),
         threads=threads,
-        peak_gflops=peaks["f32"],
+        peak_gflops=peaks.get("f32", 0.0),
         steps=tuple(map(cost, medians)),
         fates=tuple(history.fates),
         memory=meter.memory(calls),

@@ -8,7 +8,6 @@ stand for the last inputs of the owning node. So no algorithm need look inside a
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
@@ -21,6 +20,7 @@ from glassine.ir.op import INTERNAL, Op, lookup, op
 from glassine.ir.sizes import Facts, current_node
 from glassine.ir.text import describe
 from glassine.ir.typecheck import infer_node, infer_outputs
+from glassine.origin import Origin as Origin
 
 
 @op(domain=INTERNAL)
@@ -38,18 +38,6 @@ def Constant(*, value: np.ndarray) -> TensorType:
 @Constant.reference
 def _(*, value: np.ndarray) -> np.ndarray:
     return value
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A node of the user's model. Names may repeat or be missing, so `index` identifies it."""
-
-    index: int
-    name: str
-    op: str
-
-    def __str__(self) -> str:
-        return f'{self.op} "{self.name}"'
 
 
 def _operator(name: str, reflected: bool = False) -> Any:

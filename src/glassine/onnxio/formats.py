@@ -26,6 +26,10 @@ _STRANGERS = {
     rb"PK\x03\x04": f"it is a zip archive, perhaps a PyTorch or Keras model; {_UNPACK}, or {_EXPORT}",
     rb"\x80[\x02-\x05]": f"it is a Python pickle, such as a PyTorch checkpoint, not ONNX; {_EXPORT}",
     rb'.{4}\0{4}\{\s*["}]': f"it is a safetensors file, which holds weights but no graph; {_EXPORT}",
+    rb"\x89GLSN": (
+        'it is a built model, which holds no graph and runs only from a local file named "*.glassine"; '
+        "for anything else, use the model that it was built from"
+    ),
     rb"GGUF": "it is a GGUF file, which is for llama.cpp; look for an ONNX export of the same model",
     rb".{4}TFL3": "it is a TFLite model, not ONNX; convert it, for example with tf2onnx",
     rb".{4}ORTM": "it is in ONNX Runtime's own .ort format; pass the .onnx file that it was made from",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from glassine import dims
 from glassine.api import Port
 from glassine.dtypes import DType, MapType, OptionalType, SequenceType, TensorType, Type
-from glassine.onnxio.proto import Dimension, ModelProto, ValueInfoProto, to_dict
 
 _NO_VERSION = 2**63 - 1
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string", "float4_e2m1fn": "float4e2m1"}
@@ -35,17 +36,12 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def metadata(model: ModelProto) -> ModelMetadata:
-    """Return the metadata of a parsed file."""
-    assert model.graph is not None
+def metadata(described: Mapping[str, Any]) -> ModelMetadata:
+    """Return the metadata in what `onnxio.outline.describe` gave."""
+    texts = ("producer_name", "graph_name", "domain", "description", "graph_description")
+    version = _NO_VERSION if described["version"] is None else described["version"]
     return ModelMetadata(
-        producer_name=model.producer_name,
-        graph_name=model.graph.name,
-        domain=model.domain,
-        description=model.doc_string,
-        graph_description=model.graph.doc_string,
-        version=model.model_version if model.has("model_version") else _NO_VERSION,
-        custom_metadata_map=to_dict(model.metadata_props),
+        **{name: described[name] for name in texts}, version=version, custom_metadata_map=dict(described["metadata"])
     )
 
 
@@ -67,20 +63,8 @@ def _dtype_name(dtype: DType) -> str:
     return _SPELLINGS.get(dtype.numpy_name, dtype.numpy_name.replace("_", "").replace("e8m0fnu", "e8m0"))
 
 
-def declared_sizes(info: ValueInfoProto) -> list[int | str | None] | None:
-    """Return the shape that the file gives a tensor, if it gives one."""
-    declared = info.type.optional_type.elem_type if info.type and info.type.optional_type else info.type
-    shape = declared and declared.tensor_type and declared.tensor_type.shape
-    return [_declared_size(dim) for dim in shape.dim] if shape else None
-
-
-def _declared_size(dim: Dimension) -> int | str | None:
-    return dim.dim_value if dim.has("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-
-
-def node_arg(port: Port, info: ValueInfoProto, size_names: set[str]) -> NodeArg:
+def node_arg(port: Port, declared: list[int | str | None] | None, size_names: set[str]) -> NodeArg:
     """Describe `port`. A size is the inferred number, else what the file declares, else an input's name for it."""
-    declared = declared_sizes(info)
     inferred = port.type.known_shape if isinstance(port.type, TensorType) else None
     if inferred is None:
         return NodeArg(port.name, type_name(port.type), declared or [])

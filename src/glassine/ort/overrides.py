@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     import onnx
 
 
+def overrides_weights(options: Any) -> bool:
+    """Say whether `options` replace any of a model's weights."""
+    methods = "add_initializer", "add_external_initializers", "add_external_initializers_from_files_in_memory"
+    return any(calls_to(options, method) for method in methods)
+
+
 def overridden(source: Path | bytes, options: Any) -> Path | bytes:
     """Return the model with the overrides of `options` in it, or `source` itself if they have none."""
     shared = dict(calls_to(options, "add_initializer"))

@@ -8,17 +8,15 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 import glassine
+from glassine.api.prebuilt import Prebuilt
+from glassine.built.container import is_built
 from glassine.dtypes import OptionalType, TensorType
-from glassine.errors import GlassineError, GraphError, InputError, RunError, SchemaError, did_you_mean
-from glassine.ir.op import find
-from glassine.onnxio import resolve
-from glassine.onnxio.outline import read_outline
-from glassine.onnxio.proto import ModelProto, domain_of
+from glassine.errors import GlassineError, GraphError, InputError, ModelError, RunError, SchemaError, did_you_mean
 from glassine.ort import settings
 from glassine.ort.absent import DEVICES, absent
 from glassine.ort.binding import IOBinding
@@ -33,13 +31,17 @@ from glassine.ort.errors import (
     error,
 )
 from glassine.ort.fallback import as_real, forwarding, is_refusal
-from glassine.ort.interface import ModelMetadata, NodeArg, declared_sizes, metadata, node_arg
+from glassine.ort.interface import ModelMetadata, NodeArg, metadata, node_arg
 from glassine.ort.options import SessionOptions, calls_to, check_session_options, compile_options, run_observers
-from glassine.ort.overrides import overridden
+from glassine.ort.overrides import overridden, overrides_weights
 from glassine.ort.providers import CPU, ProviderOptions, Providers, check_providers
 from glassine.ort.real import real_class
 from glassine.ort.trace import Trace
 from glassine.ort.values import OrtValue, as_input, wrap
+from glassine.runtime.process import delaying_forks
+
+if TYPE_CHECKING:
+    from glassine.onnxio.proto import ModelProto
 
 
 class _RealSession(Protocol):
@@ -73,7 +75,7 @@ class InferenceSession:
         try:
             self._compile_model(path_or_bytes, self._sess_options)
         except Exception as problem:
-            if not settings.fallback or isinstance(problem, NoSuchFile | ModelLoadCanceled):
+            if not settings.fallback or isinstance(problem, NoSuchFile | ModelLoadCanceled) or is_built(path_or_bytes):
                 raise
             self._fall_back(problem)
             return
@@ -85,18 +87,12 @@ class InferenceSession:
 
     def _compile_model(self, given: Any, options: Any) -> None:
         check_session_options(options)
-        source, outline = _outline(given)
-        if (edited := overridden(source, options)) is not source:
-            source, outline = _outline(edited)
-        self._compiled_source = source
-        assert outline.graph is not None
-        inputs, outputs = ({info.name: info for info in infos} for infos in (outline.graph.input, outline.graph.output))
-        names = {size for info in inputs.values() for size in declared_sizes(info) or () if isinstance(size, str)}
-        self._model = model = _compile(source, outline, compile_options(options, names))
-        self._metadata = metadata(outline)
-        self._inputs = [node_arg(x, inputs[x.name], names) for x in model.inputs if x.default is None]
-        self._initializers = [node_arg(x, inputs[x.name], names) for x in model.inputs if x.default is not None]
-        self._outputs = [node_arg(x, outputs[x.name], names) for x in model.outputs]
+        source, model, described = (_open_built if is_built(given) else _from_onnx)(given, options)
+        self._compiled_source, self._model, self._metadata = source, model, metadata(described)
+        inputs, outputs, names = described["inputs"], described["outputs"], _size_names(described)
+        self._inputs = [node_arg(x, inputs.get(x.name), names) for x in model.inputs if x.default is None]
+        self._initializers = [node_arg(x, inputs.get(x.name), names) for x in model.inputs if x.default is not None]
+        self._outputs = [node_arg(x, outputs.get(x.name), names) for x in model.outputs]
         self._ports = {port.name: port for port in model.inputs}
         self._dtypes = {x.name: x.type.dtype.numpy for x in model.inputs if isinstance(x.type, TensorType)}
         self._output_types = {port.name: port.type for port in model.outputs}
@@ -298,8 +294,44 @@ class InferenceSession:
                 raise error(InvalidArgument, f'the model has no output "{name}"{near}')
 
 
+def _size_names(described: Mapping[str, Any]) -> set[str]:
+    return {size for shape in described["inputs"].values() for size in shape or () if isinstance(size, str)}
+
+
+def _open_built(given: Any, options: Any) -> tuple[Path | bytes, glassine.Model, Mapping[str, Any]]:
+    """Return the source, its model, and what its ONNX file declared. Options that only tune a compile are left out."""
+    source = Path(os.fsdecode(given))
+    if overrides_weights(options):
+        raise error(InvalidArgument, "the weights of a built model cannot be replaced; build it again with others")
+    keywords = compile_options(options, set())
+    keywords["executor"] = "auto"
+    try:
+        model = glassine.compile(source, **keywords)
+    except GlassineError as problem:
+        is_missing = isinstance(problem.__cause__, FileNotFoundError)
+        kind = NoSuchFile if is_missing else InvalidProtobuf if isinstance(problem, ModelError) else Fail
+        raise error(kind, problem) from problem
+    assert isinstance(model._recipe, Prebuilt)
+    return source, model, model._recipe.file.index["model"]
+
+
+def _from_onnx(given: Any, options: Any) -> tuple[Path | bytes, glassine.Model, Mapping[str, Any]]:
+    """Return the local source, its model, and what it declares."""
+    with delaying_forks():  # the reader imports every operator, and a built file needs none
+        from glassine.onnxio.outline import describe
+
+    source, outline = _outline(given)
+    if (edited := overridden(source, options)) is not source:
+        source, outline = _outline(edited)
+    described = describe(outline)
+    return source, _compile(source, outline, compile_options(options, _size_names(described))), described
+
+
 def _outline(given: Any) -> tuple[Path | bytes, ModelProto]:
     """Return the local source and its parsed file, without the weights."""
+    from glassine.onnxio import resolve
+    from glassine.onnxio.outline import read_outline
+
     try:
         source = resolve(given)
     except GlassineError as problem:
@@ -317,6 +349,9 @@ def _compile(source: Path | bytes, outline: ModelProto, options: dict[str, Any])
     try:
         return glassine.compile(source, **options)
     except GlassineError as problem:
+        from glassine.ir.op import find
+        from glassine.onnxio.proto import domain_of
+
         nodes = outline.graph.node if outline.graph else ()
         unknown = (node.op_type for node in nodes if not domain_of(node) and find(node.op_type, "") is None)
         is_invalid = isinstance(problem, SchemaError) or any(name in str(problem) for name in unknown)

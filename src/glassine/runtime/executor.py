@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import Lock, get_ident, main_thread
 from typing import Any
@@ -11,12 +11,9 @@ import numpy as np
 
 from glassine.dims import Dim
 from glassine.errors import GlassineError, GraphError, MemoryLimitError, OptionError, RunError, RunTimeoutError
-from glassine.ir import Origin
-from glassine.ir.interpret import checkpoint
 from glassine.jit.pool import MAX_THREADS, pool
+from glassine.origin import Origin
 from glassine.runtime.arenas import LENT, address_of
-from glassine.runtime.assemble import assemble
-from glassine.runtime.calls import OperatorCall
 from glassine.runtime.dag import ThreadTeam
 from glassine.runtime.failures import failure
 from glassine.runtime.host import clock
@@ -24,7 +21,6 @@ from glassine.runtime.instructions import FINISHED, LOG_ENTRIES, NEVER, Fixed, F
 from glassine.runtime.lanes import Lane, Span
 from glassine.runtime.machine import Machine
 from glassine.runtime.observers import Callbacks, Observable, Observer
-from glassine.runtime.operators import kernels_of
 from glassine.runtime.plan import OperatorStep, Plan, PythonStep, Step
 from glassine.runtime.program import Compute, Edge, Grow, Member, Poll, Program, Stretch
 from glassine.runtime.resources import default_memory_limit, default_threads
@@ -38,8 +34,15 @@ _CANCELLED, _DEADLINE, _EPOCH, _PERIOD = map(int, (Fixed.CANCELLED, Fixed.DEADLI
 _WATCHED = int(Fixed.WATCHED)
 
 
+# The assembler and the graph are imported where they are used, since a native program from a file needs neither.
+
+
 def _direct_function(step: Step) -> Callable[[Any], Any] | None:
-    return step.function.direct if isinstance(step, PythonStep) and isinstance(step.function, OperatorCall) else None
+    if not isinstance(step, PythonStep):
+        return None
+    from glassine.runtime.calls import OperatorCall
+
+    return step.function.direct if isinstance(step.function, OperatorCall) else None
 
 
 class Operator(Observable):
@@ -98,7 +101,11 @@ class Executor(Observable):
         memory_limit: int | None = None,
     ) -> None:
         super().__init__()
-        self.program = program = plan if isinstance(plan, Program) else assemble(plan)
+        if not isinstance(plan, Program):
+            from glassine.runtime.assemble import assemble
+
+            plan = assemble(plan)
+        self.program = program = plan
         self.plan = program.plan
         self.workspace = Workspace(dict.fromkeys(self.plan.inputs)) if workspace is None else workspace
         self.threads = min(default_threads() if threads is None else threads, MAX_THREADS)
@@ -108,8 +115,11 @@ class Executor(Observable):
             if name not in self.workspace:
                 reader = next((step for step in program.steps if name in step.inputs), "the plan")
                 raise GraphError(f'{reader} needs "{name}", which is neither in the workspace nor written before it')
-        by_hand = any(isinstance(step, OperatorStep) for step in program.steps)
-        self._kernels = kernels_of(self.plan, self.workspace) if by_hand else {}
+        self._kernels: Mapping[Step, Callable[[list[Any]], list[Any]]] = {}
+        if any(isinstance(step, OperatorStep) for step in program.steps):
+            from glassine.runtime.operators import kernels_of
+
+            self._kernels = kernels_of(self.plan, self.workspace)
         for name in filter(None, (name for step in program.steps for name in step.outputs)):
             self.workspace.create(name)
         limit = default_memory_limit() if memory_limit is None else memory_limit
@@ -374,6 +384,8 @@ class Executor(Observable):
             machine.drop(after)
 
     def _call_function(self, step: Step, inputs: list[Any]) -> list[Any]:
+        from glassine.ir.interpret import checkpoint
+
         token = checkpoint.set(self._checkpoint)
         try:
             if isinstance(step, PythonStep):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from glassine.dims import Dim, Symbol
 from glassine.dtypes import Type
 from glassine.guards import Guard
-from glassine.ir import Op, Origin
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
+from glassine.origin import Origin
 from glassine.runtime.decision import Decision
+
+if TYPE_CHECKING:
+    from glassine.ir import Op
 
 
 @dataclass(frozen=True, eq=False)
