@@ -62,6 +62,9 @@ RECIPES = {
     "mpnet": Recipe("sentence-transformers/all-mpnet-base-v2", "AutoModel", TOKENS),
     "dinov2": Recipe("facebook/dinov2-small", "AutoModel", image()),
     "wav2vec2": Recipe("facebook/wav2vec2-base-960h", "AutoModelForCTC", WAVEFORM, LOGITS),
+    "reranker": Recipe(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", TYPED_TOKENS, LOGITS
+    ),
     "distilbert": Recipe(
         "distilbert/distilbert-base-cased-distilled-squad",
         "AutoModelForQuestionAnswering",

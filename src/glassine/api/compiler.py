@@ -34,6 +34,7 @@ def compile(
     precision: str = "f32",
     keep_f32: str | Iterable[str] | None = None,
     strict: bool = False,
+    padding: str = "keep",
     backend: str = "auto",
     executor: str = "auto",
     passes: Any = (),
@@ -51,6 +52,7 @@ def compile(
         precision: "f32", or "bf16" or "int8" for faster, coarser arithmetic.
         keep_f32: The names of nodes that stay in f32 whatever `precision` is, or globs of them.
         strict: Use plain arithmetic only, so that every node rounds as the model spells it. Sums may be reordered.
+        padding: "keep", or "skip" for zeros at the padded positions of outputs, which then cost nothing.
         backend: "auto", "jit" for our kernels alone, "onednn" wherever it can, or "reference" for NumPy alone.
         executor: "auto", "serial", or "dag" to run independent steps at once.
         passes: Rules and node passes of your own, tried before the built-in ones.
@@ -63,6 +65,7 @@ def compile(
         precision=precision,
         keep_f32=keep_f32,
         strict=strict,
+        padding=padding,
         backend=backend,
         executor=executor,
         passes=passes,

@@ -12,6 +12,7 @@ from glassine.jit.targets import Target
 
 CHOICES = {
     "precision": ("f32", "bf16", "int8"),
+    "padding": ("keep", "skip"),
     "backend": ("auto", "jit", "onednn", "reference"),
     "executor": ("auto", "serial", "dag"),
 }
@@ -25,6 +26,7 @@ class Options:
     precision: str
     keep_f32: tuple[str, ...] = ()
     strict: bool = False
+    padding: str = "keep"
     backend: str
     executor: str
     passes: Any

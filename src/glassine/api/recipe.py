@@ -67,6 +67,7 @@ class Recipe:
             precision=options.precision,
             keep_f32=frozenset(select_nodes(options.keep_f32, graph)),
             strict=options.strict,
+            padding=options.padding,
             passes=options.passes,
             general=general,
         )

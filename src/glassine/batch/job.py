@@ -72,8 +72,10 @@ def run(
     report("compiling", 0, 1)
     job = _plan(predictor, path, table, parts, part_rows)
     description = _describe(job, table)
-    # The folders of version 0.1.0 record neither of these.
-    parts.claim(description, unrecorded={"strictness": False, "data contents": description["data contents"]})
+    # The folders of version 0.1.0 record none of these.
+    parts.claim(
+        description, unrecorded={"strictness": False, "padding": "keep", "data contents": description["data contents"]}
+    )
 
     sizes = [min(job.part_rows, table.rows - start) for start in range(0, table.rows, job.part_rows)]
     missing = [index for index in range(len(sizes)) if parts.count(index) is None]
@@ -137,6 +139,7 @@ def _describe(job: Job, table: Data) -> dict[str, Any]:
         "pooling": predictor._pool,
         "precision": (options.precision, options.keep_f32),
         "strictness": options.strict,
+        "padding": options.padding,
         "rows per part": job.part_rows,
     }
 

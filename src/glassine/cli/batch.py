@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from glassine.cli.options import Backend, Json, KeepF32, Precision, Source, Strict
+from glassine.cli.options import Backend, Json, KeepF32, Padding, Precision, Source, Strict
 from glassine.cli.terminal import format_seconds, print_json, progress
 from glassine.errors import OptionError
 
@@ -37,6 +37,7 @@ def command(
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -49,7 +50,7 @@ def command(
     if address is not None and not ray:
         raise OptionError(f'"{address}" is one argument too many; several files of data go in one folder')
     compiling: dict[str, Any] = {"threads": threads, "precision": precision, "keep_f32": keep_f32, "backend": backend}
-    compiling["strict"] = strict
+    compiling |= {"strict": strict, "padding": padding}
     predictor = Predictor(source, outputs=select, keep=keep, pool=pool, batch_size=batch_size, **compiling)
     cluster = (address or "local") if ray else None
     with progress("starting") as report:

@@ -15,7 +15,19 @@ import numpy as np
 from typer import Option
 
 from glassine.cli.loading import compile_model, load_graph, load_to_run, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
+from glassine.cli.options import (
+    Backend,
+    Inputs,
+    Json,
+    KeepF32,
+    Padding,
+    Precision,
+    Seed,
+    Shapes,
+    Source,
+    Strict,
+    Threads,
+)
 from glassine.cli.peers import Peer, parse_peers, time_runs
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.errors import OptionError, RunError
@@ -56,6 +68,7 @@ def command(
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -72,7 +85,7 @@ def command(
     del loaded
     began = time.perf_counter()
     model = compile_model(
-        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
+        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, padding=padding, backend=backend
     )
     precision = model._recipe.options.precision  # a built file has its own
     engines = {"glassine": _Engine(partial(time_runs, model.run, feed), time.perf_counter() - began)}

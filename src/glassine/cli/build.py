@@ -11,7 +11,7 @@ from typer import Option
 import glassine
 from glassine.cli.files import check_writable
 from glassine.cli.loading import load_graph, parse_pins
-from glassine.cli.options import Json, KeepF32, Precision, Shapes, Source, Strict
+from glassine.cli.options import Json, KeepF32, Padding, Precision, Shapes, Source, Strict
 from glassine.cli.terminal import format_bytes, format_seconds, print_json, progress
 
 
@@ -29,6 +29,7 @@ def command(
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
     strict: Strict = False,
+    padding: Padding = "keep",
     json: Json = False,
 ) -> None:
     """Compile a model ahead of time, into a file that runs without the compiler.
@@ -39,7 +40,7 @@ def command(
     pins = parse_pins(shapes, load_graph(source)) if shapes else None
     began = time.perf_counter()
     with progress("building") as report:
-        options = {"shapes": pins, "precision": precision, "keep_f32": keep_f32, "strict": strict}
+        options = {"shapes": pins, "precision": precision, "keep_f32": keep_f32, "strict": strict, "padding": padding}
         glassine.build(source, output, targets=targets or None, threads=threads, progress=report, **options)
     seconds, size = time.perf_counter() - began, output.stat().st_size
     if json:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument
 
 from glassine.cli.loading import compile_model
-from glassine.cli.options import Backend, Json, Precision, Source, Strict, Threads
+from glassine.cli.options import Backend, Json, Padding, Precision, Source, Strict, Threads
 from glassine.cli.rules import Passes, load_passes
 from glassine.cli.terminal import print_json, progress
 from glassine.insight.explainer import explain
@@ -23,12 +23,19 @@ def command(
     threads: Threads = None,
     precision: Precision = "f32",
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
     """Say what the passes did to a node and which kernel it got. With no node, list near misses and slow steps."""
     model = compile_model(
-        source, threads=threads, precision=precision, strict=strict, backend=backend, passes=load_passes(passes)
+        source,
+        threads=threads,
+        precision=precision,
+        strict=strict,
+        padding=padding,
+        backend=backend,
+        passes=load_passes(passes),
     )
     with progress("explaining"):
         result = explain(model, nodes or ())

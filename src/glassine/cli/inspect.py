@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from glassine.cli.loading import compile_model, load_graph, parse_pins
-from glassine.cli.options import Backend, Json, Precision, Shapes, Source, Strict
+from glassine.cli.options import Backend, Json, Padding, Precision, Shapes, Source, Strict
 from glassine.cli.terminal import format_bytes, print_json, print_table
 from glassine.dims import as_symbol
 from glassine.dtypes import DType, TensorType, Type
@@ -27,6 +27,7 @@ def command(
     shapes: Shapes = None,
     precision: Precision = "f32",
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -36,7 +37,9 @@ def command(
         graph = pin(graph, pins)
     facts = _facts(graph)
     if plan:
-        facts["plan"] = list(_steps(compile_model(graph, precision=precision, strict=strict, backend=backend).plan))
+        facts["plan"] = list(
+            _steps(compile_model(graph, precision=precision, strict=strict, padding=padding, backend=backend).plan)
+        )
     if json:
         print_json(facts)
         return

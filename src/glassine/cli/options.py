@@ -25,5 +25,8 @@ KeepF32 = Annotated[
     Option("--keep-f32", metavar="NODE", help="A node's name, or a glob, that stays in f32. Repeatable."),
 ]
 Strict = Annotated[bool, Option("--strict", help="Plain arithmetic only: every node rounds as the model spells it.")]
+Padding = Annotated[
+    str, Option("--padding", metavar="keep|skip", help="With skip, padded positions of outputs are zeros, and free.")
+]
 Backend = Annotated[str, Option("--backend", metavar="auto|jit|onednn|reference", help="Whose kernels to use.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of tables.")]

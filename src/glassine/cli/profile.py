@@ -12,7 +12,19 @@ from typer import Option
 
 from glassine.cli.files import check_writable, replacing
 from glassine.cli.loading import compile_model, load_to_run, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
+from glassine.cli.options import (
+    Backend,
+    Inputs,
+    Json,
+    KeepF32,
+    Padding,
+    Precision,
+    Seed,
+    Shapes,
+    Source,
+    Strict,
+    Threads,
+)
 from glassine.cli.terminal import format_seconds, print_json, progress
 from glassine.errors import OptionError
 from glassine.insight.profiler import GROUPINGS, Cost, Profile, profile
@@ -36,6 +48,7 @@ def command(
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -51,6 +64,7 @@ def command(
         precision=precision,
         keep_f32=keep_f32,
         strict=strict,
+        padding=padding,
         backend=backend,
         executor=executor,
     )

@@ -12,7 +12,19 @@ from typer import Option
 
 from glassine.cli.files import check_writable, save_arrays
 from glassine.cli.loading import compile_model, load_to_run, make_feed
-from glassine.cli.options import Backend, Inputs, Json, KeepF32, Precision, Seed, Shapes, Source, Strict, Threads
+from glassine.cli.options import (
+    Backend,
+    Inputs,
+    Json,
+    KeepF32,
+    Padding,
+    Precision,
+    Seed,
+    Shapes,
+    Source,
+    Strict,
+    Threads,
+)
 from glassine.cli.terminal import describe, format_seconds, print_json, print_table, progress
 from glassine.dtypes import DType
 
@@ -33,6 +45,7 @@ def command(
     precision: Precision = "f32",
     keep_f32: KeepF32 = None,
     strict: Strict = False,
+    padding: Padding = "keep",
     backend: Backend = "auto",
     json: Json = False,
 ) -> None:
@@ -42,7 +55,7 @@ def command(
     feed = make_feed(load_to_run(source), inputs, shapes, seed)
     began = time.perf_counter()
     model = compile_model(
-        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, backend=backend
+        source, threads=threads, precision=precision, keep_f32=keep_f32, strict=strict, padding=padding, backend=backend
     )
     seconds = {"compile": time.perf_counter() - began}
     with progress("running"):

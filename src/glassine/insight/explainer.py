@@ -100,18 +100,24 @@ class Explanation:
     """The near misses that concern them or, if no node was named, all of the model's."""
     fallbacks: tuple[Kernel, ...]
     """Likewise the steps that run in NumPy."""
+    padding: tuple[str, ...] = ()
+    """For each mask, whether its padding is skipped, and why not."""
+    assumptions: tuple[str, ...] = ()
+    """What the plan assumes of sizes. A run that breaks one moves to a general plan."""
 
     def __str__(self) -> str:
         if self.stories:
             return "\n\n".join(map(str, self.stories))
         slow = [f'step "{kernel.step}" runs in {kernel.choice}' for kernel in self.fallbacks]
-        return "\n".join([*map(str, self.misses), *slow]) or "No rule nearly applied, and no step runs in NumPy."
+        found = [*map(str, self.misses), *slow] or ["No rule nearly applied, and no step runs in NumPy."]
+        return "\n".join([*found, *self.padding, *(f"The plan assumes {each}" for each in self.assumptions)])
 
 
 def explain(model: Model, nodes: str | Iterable[str] = ()) -> Explanation:
     """Say what became of `nodes`: names or globs of the model's nodes, or names of their outputs.
 
-    With none, list every rule that nearly applied and every step that has no native kernel.
+    With none, list every rule that nearly applied and every step that has no native kernel, say whether padding is
+    skipped, and list what the plan assumes.
     """
     history = History(model, explain=True)
     return explain_with(history, _choose(history, nodes))
@@ -125,7 +131,9 @@ def explain_with(history: History, chosen: Sequence[Origin]) -> Explanation:
     stories = [Story(fates[x], tuple(edits.get(x, ())), tuple(kernels_of[x]), tuple(misses_of[x])) for x in chosen]
     told_misses = dict.fromkeys(miss for story in stories for miss in story.misses) if chosen else misses
     told_kernels = dict.fromkeys(kernel for story in stories for kernel in story.kernels) if chosen else kernels
-    return Explanation(tuple(stories), tuple(told_misses), tuple(x for x in told_kernels if x.engine == "numpy"))
+    fallbacks = tuple(kernel for kernel in told_kernels if kernel.engine == "numpy")
+    assumptions = tuple(dict.fromkeys(str(guard) for guard in history.plan.guards if guard.assumed))
+    return Explanation(tuple(stories), tuple(told_misses), fallbacks, history.padding, assumptions)
 
 
 def _by_node(concerns: Mapping[T, Iterable[Origin]]) -> defaultdict[Origin, list[T]]:

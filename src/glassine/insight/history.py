@@ -82,6 +82,7 @@ class History:
         with overseen(explain=explain):
             rewritten = recipe.rewrite(self.source, general=self.plan is not model.plan)
         self.prepared, reports = rewritten.graph, rewritten.reports
+        self.padding = rewritten.padding
         self.own_rules = frozenset(map(name_of, flatten(recipe.options.passes)))
         self.journal: list[Rewrite] = [rewrite for report in reports for rewrite in report.journal]
         self.near_misses: list[NearMiss] = [miss for report in reports for miss in report.near_misses]

@@ -21,7 +21,7 @@ from glassine.lower.native import (
     recurrent,
     regions,
 )
-from glassine.lower.native.attention import decoding, fused
+from glassine.lower.native.attention import decoding, fused, packed
 from glassine.lower.native.convolution import algorithms, transposed
 from glassine.lower.native.movement import blocks, indexing, resize, views
 from glassine.lower.native.reduction import pooling, products, reduce, search
@@ -48,6 +48,7 @@ CANDIDATES: tuple[Candidate, ...] = (
     *algorithms.CANDIDATES,
     transposed.by_phases,
     *fused.CANDIDATES,
+    packed.spans,
     *decoding.CANDIDATES,
     recurrent.recurrent,
     *quantization.CANDIDATES,

@@ -21,6 +21,7 @@ class Settings:
     keep_f32: frozenset[str] = frozenset()
     """The names of the user's nodes to which `precision` does not apply."""
     strict: bool = False
+    padding: str = "keep"
     passes: Iterable[Any] = ()
     general: bool = False
     """Make no assumptions. The usual plan assumes, behind guards, that symbolic sizes which broadcast are equal, and

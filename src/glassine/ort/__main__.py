@@ -17,7 +17,7 @@ def main() -> int | str | None:
     """Run the program and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="python -m glassine.ort",
-        usage="%(prog)s [--verify] [--fallback] [--strict] (PROGRAM.py | -m MODULE) [ARGUMENT ...]",
+        usage="%(prog)s [--verify] [--fallback] [--strict] [--padding skip] (PROGRAM.py | -m MODULE) [ARGUMENT ...]",
         description="Run a Python program with glassine in the place of ONNX Runtime.",
         allow_abbrev=False,
     )
@@ -25,6 +25,7 @@ def main() -> int | str | None:
     add("--verify", action="store_true", help="run both engines on the program's inputs, and end with a comparison")
     add("--fallback", action="store_true", help="run a model that glassine refuses on ONNX Runtime, with a warning")
     add("--strict", action="store_true", help="plain arithmetic only: every node rounds as the model spells it")
+    add("--padding", choices=("keep", "skip"), default="keep", help="with skip, padded positions of outputs are zeros")
     add("-m", dest="is_module", action="store_true", help="the program is a module, as in python -m")
     add("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the program, then its own arguments")
     options = parser.parse_args()
@@ -35,11 +36,13 @@ def main() -> int | str | None:
         importlib.util.find_spec(program.partition(".")[0] or "-") if options.is_module else os.path.exists(program)
     ):
         parser.error(f"there is no {'module' if options.is_module else 'file'} {program}")
+    if options.verify and options.padding == "skip":
+        parser.error("--verify compares the padded positions too, so it cannot go with --padding skip")
     real = real_package()
     if real is None and (options.verify or options.fallback):
         flag = "--verify" if options.verify else "--fallback"
         parser.error(f"{flag} needs ONNX Runtime itself; run: pip install onnxruntime")
-    install(fallback=options.fallback, strict=options.strict)
+    install(fallback=options.fallback, strict=options.strict, padding=options.padding)
     if not options.verify:
         return _run(options.words, options.is_module)
 

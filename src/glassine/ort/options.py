@@ -125,6 +125,7 @@ def compile_options(options: Any, size_names: set[str]) -> dict[str, Any]:
         "executor": "dag" if mode == ExecutionMode.ORT_PARALLEL else "auto",
         "shapes": {name: size for name, size in sizes.items() if name in size_names} or None,
         "strict": settings.strict,
+        "padding": settings.padding,
     }
 
 

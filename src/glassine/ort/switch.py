@@ -6,6 +6,7 @@ import sys
 from abc import ABCMeta
 from typing import Any
 
+from glassine.api.options import CHOICES
 from glassine.errors import OptionError
 from glassine.ort import settings
 from glassine.ort.binding import IOBinding
@@ -15,7 +16,7 @@ from glassine.ort.session import InferenceSession
 from glassine.ort.stand_in import stand_in
 
 
-def install(*, fallback: bool = False, strict: bool = False) -> None:
+def install(*, fallback: bool = False, strict: bool = False, padding: str = "keep") -> None:
     """Make `onnxruntime`'s sessions glassine's. Call it before the modules that use them are imported.
 
     If the real package is not installed, `glassine.ort` stands in for it. A later call turns no option off again.
@@ -23,7 +24,10 @@ def install(*, fallback: bool = False, strict: bool = False) -> None:
     Args:
         fallback: Run a model that glassine refuses on the real package, with one warning.
         strict: Compile every model with `strict=True`.
+        padding: "skip" compiles every model with `padding="skip"`.
     """
+    if padding not in CHOICES["padding"]:
+        raise OptionError(f'padding must be "keep" or "skip", not {padding!r}')
     if real := real_package():
         swap(real, InferenceSession)
     elif fallback:
@@ -31,6 +35,7 @@ def install(*, fallback: bool = False, strict: bool = False) -> None:
     elif sys.modules.get(PACKAGE) is None:
         stand_in(sys.modules[__package__])
     settings.fallback, settings.strict = settings.fallback or fallback, settings.strict or strict
+    settings.padding = settings.padding if padding == "keep" else padding
 
 
 def swap(real: Any, session: type[InferenceSession]) -> None:

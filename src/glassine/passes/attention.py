@@ -14,7 +14,6 @@ from glassine.ir.op import INTERNAL
 from glassine.ops import Add, And, Div, IsNaN, MatMul, Mul, Not, Reshape, Softmax, Transpose, Where
 from glassine.passes.folding import precompute_constants
 from glassine.passes.heads import RepeatedHeads, repeat_heads, swap_last
-from glassine.passes.narrowing import pick_early
 from glassine.passes.upsampling import convolve_before_upsampling
 from glassine.rewrite import rule
 
@@ -150,5 +149,5 @@ def _comes_from_product(value: Value, depth: int = 6) -> bool:
     return node.op is MatMul or any(_comes_from_product(operand, depth - 1) for operand in _operands(node))
 
 
-ATTENTION = precompute_constants + transpose_batched_matrices + fuse_attention + pick_early + convolve_before_upsampling
+ATTENTION = precompute_constants + transpose_batched_matrices + fuse_attention + convolve_before_upsampling
 """The rules that run last in a compile, unless it is strict."""

@@ -40,6 +40,7 @@ from glassine.jit.sharing import pieces
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
 from glassine.kernels.attention.heads import Head
 from glassine.kernels.attention.masks import Exclusion
+from glassine.kernels.attention.spans import Packing, of_sample
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.rows import split
 from glassine.kernels.matmul.tile import ROWS
@@ -55,7 +56,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 @kernel
 def attention(
     q: In, k: In, v: In, bias: In | None, keep: In | None, y: Out, *, scale: float, zero_dead_rows: bool,
-    head_kind: type[Head] = Head,
+    head_kind: type[Head] = Head, packing: Packing | None = None,
 ) -> None:  # fmt: skip
     """y = softmax(scale · q kᵀ + bias) v over the last two axes. A row with no finite score is NaN, or else zero.
 
@@ -76,12 +77,14 @@ def attention(
 
     for *outer, block, _ in parallel(*batch, blocks, 1, cost=cost):
         at = tuple(outer)
+        q, k, v, bias, keep, y = of_sample(packing, at, q, k, v, bias, keep, y)
+        queries, keys = q.shape[-2], v.shape[-2]
         with when_new(packed, at, batch):
             head.pack(k[at], v[at])
             exclusion.forget()
-        first, used = split(dims.ceildiv(queries, height), blocks, block)
+        first, used = split((queries + height - 1) // height, blocks, block)
 
-        for key in loop(0, dims.maximum(keys, 1), _KEYS):
+        for key in loop(0, at_least(keys, 1), _KEYS):
             count = at_most(keys - number(key), _KEYS)
             for tile in loop(used):
                 start = number(first + tile) * height

@@ -34,7 +34,7 @@ class Head:
     def pack(self, k: Tensor, v: Tensor) -> None:
         """Lay out `k[key, depth]` and `v[key, feature]`, padded with zeros."""
         (keys, features), size, width, wide = v.shape, target().lanes, self.keys.shape[-1], self.values.shape[-1]
-        for panel in loop(self.keys.shape[0]):
+        for panel in loop((keys + width - 1) // width):
             count = at_most(keys - number(panel) * width, width)
             for word in loop(select(count < width, self.keys.shape[1], 0)):
                 self.keys[panel, word, Lanes(count & -size, size)] = 0.0

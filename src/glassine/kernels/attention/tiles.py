@@ -38,6 +38,7 @@ from glassine.jit.math import exp_of_negative, polynomial
 from glassine.jit.tensor import memo, memory, odd_lines, when_new
 from glassine.jit.tiles import SIDE, using_tiles
 from glassine.kernels.attention.heads import Bfloat16Head
+from glassine.kernels.attention.spans import Packing, of_sample
 from glassine.kernels.matmul.amx import multiply_tiles
 
 _QUERIES = _WIDTH = 2 * SIDE
@@ -67,8 +68,9 @@ class _TileHead(Bfloat16Head):
 
 @kernel
 def attention_on_tiles(
-    q: In, k: In, v: In, bias: In | None, keep: In | None, y: Out, *, scale: float, zero_dead_rows: bool
-) -> None:
+    q: In, k: In, v: In, bias: In | None, keep: In | None, y: Out, *, scale: float, zero_dead_rows: bool,
+    packing: Packing | None = None,
+) -> None:  # fmt: skip
     """Do what `blocks.attention` does, with the factors of both products rounded to bf16."""
     (*batch, queries, depth), (keys, features), size = q.shape, v.shape[-2:], target().lanes
     packed, head = memo(), _TileHead(keys, depth, features)
@@ -81,14 +83,16 @@ def attention_on_tiles(
     with using_tiles():
         for *outer, block, _ in parallel(*batch, dims.ceildiv(queries, _QUERIES), 1, cost=cost):
             at, first = tuple(outer), number(block) * _QUERIES
-            height = at_most(queries - first, _QUERIES)
+            q, k, v, bias, keep, y = of_sample(packing, at, q, k, v, bias, keep, y)
+            queries, keys = q.shape[-2], v.shape[-2]
+            height = at_most(queries - first, _QUERIES)  # a short sample has no rows for its last blocks
             with when_new(packed, at, batch):
                 head.pack(k[at], v[at])
             for i in loop(height):
                 head.stage(q[at][first + i], staged[i], scale)
                 peaks[i], totals[i, Lanes(0, size)] = _LOWEST, 0.0
 
-            for key in loop(0, dims.maximum(keys, 1), _KEYS):
+            for key in loop(0, select(number(height) > 0, number(at_least(keys, 1)), 0), _KEYS):
                 count = at_most(keys - number(key), _KEYS)
                 panels = (count + _WIDTH - 1) // _WIDTH
                 multiply_tiles(staged, height, head.keys.sliced(0, key // _WIDTH, panels), _by_panel(scores))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glassine.dtypes import Type
@@ -26,6 +27,8 @@ from glassine.lower.rewrites.narrow import in_float32
 from glassine.lower.rewrites.projections import merged_projections
 from glassine.lower.rewrites.requantize import requantization
 from glassine.lower.rewrites.row_bytes import ROW_QUANTIZATION
+from glassine.lower.rewrites.rows.narrowing import compute_picked_rows
+from glassine.lower.rewrites.rows.padding import skip_padding
 from glassine.lower.rewrites.scan import scan_as_loop
 from glassine.lower.rewrites.sizes import count_as_range, freeze, infer_and_guard, keep_guards, regions, unify
 from glassine.lower.settings import Settings
@@ -50,6 +53,8 @@ class Rewritten:
     rounding: Rounding
     reports: list[Report]
     """What each round of rules did."""
+    padding: tuple[str, ...] = ()
+    """For each mask, a sentence on whether its padding is skipped, and why not."""
 
 
 def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
@@ -93,6 +98,8 @@ def rewrite(source: Graph, settings: Settings) -> Rewritten:
         result.reports.append(Report(journal=freeze(result.graph, is_native)))
     if not settings.strict:
         result.reports.append(drive(result.graph, ATTENTION, reinfer=False))
+    with compiling_for(settings.target):
+        result = _without_unread_rows(result, is_native)
     if settings.backend != "onednn":  # it wants its operands dense
         result.reports.append(drive(result.graph, merged_projections(context), reinfer=False))
     if settings.precision == "bf16" and settings.target.has_tiles:
@@ -101,6 +108,14 @@ def rewrite(source: Graph, settings: Settings) -> Rewritten:
     for each in regions(result.graph):
         keep_guards(each)
     return result
+
+
+def _without_unread_rows(result: Rewritten, is_native: Callable[[Node], bool]) -> Rewritten:
+    for each in regions(result.graph):
+        keep_guards(each)
+    narrowed = compute_picked_rows(result.graph, is_native)
+    packed, verdicts = skip_padding(result.graph, result.settings)
+    return replace(result, reports=[*result.reports, Report(journal=narrowed + packed)], padding=tuple(verdicts))
 
 
 def _simplified(source: Graph, context: Context, own: RuleSet, assumes: bool) -> Rewritten:

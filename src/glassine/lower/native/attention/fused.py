@@ -22,6 +22,7 @@ from glassine.lower.candidate import (
 )
 from glassine.lower.layout import Operands
 from glassine.lower.native.attention.groups import launch_attention
+from glassine.lower.native.attention.packed import PackedAttention, emit_packed
 from glassine.lower.obstacles import (
     not_f32,
 )
@@ -59,10 +60,11 @@ def _emit(attend: Callable[..., Launch], node: Node, builder: Builder) -> None:
 def _offer(node: Node, attend: Callable[..., Launch], speedup: float, units: str, *notes: str) -> Offer | str:
     """Offer a kernel whose products are so many times as fast as in f32."""
     products = dims.estimate(node.input(2).shape[-2] * (node.input(0).tensor.size + node.output.tensor.size))
+    emit = emit_packed if node.op is PackedAttention else _emit
     return not_f32(node) or Offer(
         kernel="attention in blocks", notes=(*["masked"] * bool(node.optional_input(3)), *notes),
         precision="f32" if units == "f32" else "bf16",
-        units=units, cycles=products / (2 * target().lanes * speedup), emit=functools.partial(_emit, attend),
+        units=units, cycles=products / (2 * target().lanes * speedup), emit=functools.partial(emit, attend),
         reads=_masks_along_keys, writes=_heads_inside_positions,
     )  # fmt: skip
 
@@ -85,6 +87,6 @@ def _on_tiles(node: Node, context: Context) -> Offer | str:
 
 
 CANDIDATES = tuple(
-    Candidate("attention", (FusedAttention,), offer, form)
+    Candidate("attention", (FusedAttention, PackedAttention), offer, form)
     for form, offer in (("f32", _in_f32), ("bf16", _in_bf16), ("bf16 tiles", _on_tiles))
 )

@@ -50,3 +50,22 @@ def test_a_result_that_is_also_read_whole_is_computed_once():
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_positions_that_depend_on_each_other_stay_right(mix, axis):
     check(lambda x: ops.Gather(mix(block(x)), np.array(1), axis=axis), x=f32[2, 8, 8])
+
+
+def attention_block(x):
+    """Attention and a flat product, as GPT-2 is exported."""
+    q, k, v = (
+        ops.Transpose(ops.Reshape(x @ weights(8, 8, seed=seed), [0, 0, 2, 4]), perm=(0, 2, 1, 3)) for seed in range(3)
+    )
+    mixed = ops.Softmax(q @ ops.Transpose(k, perm=(0, 1, 3, 2)) * 0.1 + weights(6, 6), axis=-1) @ v
+    flat = ops.Reshape(ops.Transpose(mixed, perm=(0, 2, 1, 3)), [-1, 8]) @ weights(8, 8, seed=4)
+    return x + ops.Reshape(flat, [-1, 6, 8])
+
+
+@pytest.mark.parametrize(
+    ("pick", "count"),
+    [(lambda y: ops.Slice(y, [-1], [99], [1]), 1), (lambda y: ops.Gather(y, np.array([[4], [0]]), axis=1), 2)],
+)
+def test_attention_keeps_its_keys_and_loses_its_other_queries(pick, count):
+    steps = check(lambda x: pick(attention_block(x)), x=f32[3, 6, 8])
+    assert product_flops(steps) == 2 * 3 * 8 * 8 * (2 * 6 + 2 * count)
