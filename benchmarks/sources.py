@@ -29,10 +29,12 @@ class ModelFile:
 
     name: str
     write: Callable[[Path], None]
+    suffix: str = ".onnx"
+    """With none, it is a folder of files."""
 
     def path(self) -> Path:
         """The cached file, made now if it is missing. It appears whole or not at all."""
-        target = cache_directory() / f"{self.name}.onnx"
+        target = cache_directory() / f"{self.name}{self.suffix}"
         if not target.exists():
             print(f"preparing {target}", file=sys.stderr)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -111,6 +113,18 @@ def built_for_decoding(name: str, repository: str, precision: str) -> ModelFile:
         onnx.save(onnx.load(target.parent / "built" / "model.onnx"), target)
 
     return ModelFile(name, write)
+
+
+def from_optimum(name: str, repository: str, task: str) -> ModelFile:
+    """The folder that optimum exports."""
+    command = "benchmarks.generating", "export", repository, task
+    return ModelFile(name, lambda target: _run_module(*command, str(target)), suffix="")
+
+
+def quantized_by_optimum(name: str, original: ModelFile) -> ModelFile:
+    """Such a folder after optimum's dynamic quantiser."""
+    command = "benchmarks.generating", "quantize"
+    return ModelFile(name, lambda target: _run_module(*command, str(original.path()), str(target)), suffix="")
 
 
 def _run_module(module: str, *arguments: str) -> None:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from released import models
 from small_models import assert_dense, dense, parsed, rows, weights
 
 import glassine
@@ -230,6 +231,20 @@ def test_a_stream_comes_from_the_cache():
         stream = glassine.Stream(source, {"t": "s"})
         assert [stream.run({"x": np.float32([1, 2])})["y"].tolist() for _ in range(2)] == [[-1, -2], [-2, -4]]
         assert len(cache.entries()) == 1
+
+
+@pytest.mark.parametrize("is_attention", [False, True])
+def test_a_stream_whose_cache_grows_in_place_starts_without_reading_the_model(is_attention, monkeypatch):
+    appending = """g (float[s] x, float[n] past_x) => (float y, float[?] present_x) {
+        present_x = Concat<axis=0>(past_x, x)  y = ReduceSum<keepdims=0>(present_x) }"""
+    source = models.DECODER.encode() if is_attention else parsed(appending)
+    feeds = [models.token_feed(index) if is_attention else {"x": [1.0, 2.0]} for index in range(3)]
+    glassine.compile(source)  # its entry is not the stream's
+    cold = glassine.Stream(source, {"present_*": "past_*"})
+    monkeypatch.delattr("glassine.api.source.Source.graph")
+    warm = glassine.Stream(source, {"present_*": "past_*"})
+    assert any(step.updates for step in warm._model.plan.steps)
+    np.testing.assert_equal([warm.run(feed) for feed in feeds], [cold.run(feed) for feed in feeds])
 
 
 def test_a_users_operator_is_never_stale_and_leaves_other_models_cached(path, own_registry, monkeypatch):

@@ -6,6 +6,8 @@ import itertools
 import numpy as np
 import pytest
 
+import glassine
+from glassine.ir import trace
 from glassine import dims
 from glassine.dtypes import boolean, f32, i64
 from glassine.errors import MemoryLimitError, RunError, RunTimeoutError, ShapeError
@@ -200,6 +202,15 @@ def test_a_large_output_is_given_away_and_its_block_used_again_only_when_it_is_d
     del corner
     assert executor.call([2 * x])[0].ctypes.data == address
     np.testing.assert_array_equal(second, x * 1.5)
+
+
+def test_outputs_that_are_large_together_are_given_away_and_never_change():
+    graph = trace(lambda x: {f"y{i}": x + float(i) for i in range(1, 10)}, x=f32["n"])
+    model, x = glassine.compile(graph), np.arange(1 << 15, dtype=np.float32)
+    held = [model.run({"x": x * run}) for run in range(6)]
+    assert not any(y.flags.owndata for y in held[-1].values())
+    for run, outputs in enumerate(held):
+        np.testing.assert_array_equal(list(outputs.values()), [x * run + i for i in range(1, 10)])
 
 
 def test_an_arena_that_keeps_growing_is_seldom_replaced():

@@ -111,7 +111,7 @@ def _from_source(source: Any, options: Options, progress: Progress | None) -> Mo
         warnings.warn("this CPU lacks AVX-512's bf16 instructions, so the model runs in f32", stacklevel=3)
     if progress is not None:
         progress("reading", 0, 1)
-    recipe = Recipe(Source(source), options)
+    recipe = Recipe(source if isinstance(source, Source) else Source(source), options)
     return Model(recipe, recipe.build(general=False, progress=progress))
 
 

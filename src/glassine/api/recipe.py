@@ -121,7 +121,7 @@ class Recipe:
         if self.source.contents is None:
             return None
         options = vars(self.options) | {"memory_limit": None, "passes": None, "general": general}
-        options["target"] = repr(self.options.target)
+        options |= {"target": repr(self.options.target), **(self.source.edits or {})}
         return key_for(self.source.contents, options, self.options.passes)
 
     @contextlib.contextmanager

@@ -23,6 +23,9 @@ _KEPT_BYTES = 16 << 20
 class Source:
     """A model that can be read again with the contents that it first had."""
 
+    edits: dict[str, Any] | None = None
+    """Plain data that tells how a subclass changes the graph, for the key of the disk cache."""
+
     def __init__(self, given: Any) -> None:
         self._graph: Graph | None = None
         self._copy: bytes | None = None

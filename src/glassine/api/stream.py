@@ -3,48 +3,57 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassine import dims
+from glassine.api.carrying import FILLED, GROWTH, TOTAL, CarryingSource
 from glassine.api.compiler import compile
 from glassine.api.inputs import Port, check_names, conform
-from glassine.api.source import Source
+from glassine.dims import Dim, Shape, Symbol
 from glassine.dtypes import TensorType
-from glassine.errors import InputError, OptionError, did_you_mean
-from glassine.ir import Graph, Node, clone
-from glassine.lower.native.attention.decoding import PAST, TOTAL, has_no_kernel, in_place
-from glassine.ops.nn.microsoft_attention import GroupQueryAttention
-from glassine.rewrite.commit import discard
+from glassine.errors import InputError
+from glassine.runtime.plan import NativeStep
 
 _LEAST_ROOM = 64
+
+
+class _Appended(NamedTuple):
+    """A cache that a Concat extends: along which axis, and by how much, in terms of the feed's sizes."""
+
+    axis: int
+    growth: Dim
 
 
 class Stream:
     """Compile a model, and feed the outputs that `carry` names back as the inputs that it pairs them with.
 
     A `*` in a pair stands for the same text on both sides, as in `{"present.*": "past_key_values.*"}`. A key-value
-    cache of GroupQueryAttention grows in place. Other keywords are those of `compile`. A stream belongs to one thread
-    at a time; `fork` gives another that shares its code and weights.
+    cache grows in place. Other keywords are those of `compile`. A stream belongs to one thread at a time; `fork` gives
+    another that shares its code and weights.
     """
 
+    _appended: Mapping[str, _Appended] = {}  # pickles of version 0.1.0 have none
+
     def __init__(self, source: Any, carry: Mapping[str, str], **options: Any) -> None:
-        origin = Source(source)
-        graph = clone(origin.graph())[0]
-        self._carried = _pairs(graph, carry)
-        self._caches: dict[str, tuple[int, int]] = {}
-        """The heads and the width of each input that grows in place."""
-        self._totals: dict[str, None] = {}
-        """Outputs of our own, which say how many positions those had to hold."""
-        for node in list(graph) if options.get("backend") != "reference" else ():
-            if node.op is GroupQueryAttention and self._owns_its_caches(node):
-                self._grow_in_place(graph, node)
-        is_as_stored = origin.serialized is not None and not self._caches  # so the disk cache can hold it
-        self._model = compile(origin.serialized if is_as_stored else graph, **options)
-        self._states = {*self._caches, *self._carried.values()}
+        origin = CarryingSource(source, carry, in_place=options.get("backend") != "reference")
+        self._model = model = compile(origin, **options)
+        inputs, outputs = ({port.name: _shape(port) for port in ports} for ports in (model.inputs, model.outputs))
+        self._carried = origin.pairs([name for name in outputs if not name.endswith((TOTAL, GROWTH))], inputs)
+        self._appended = {
+            name: _Appended(
+                _differing_axis(shape, inputs[name + FILLED]), outputs[name + GROWTH][0]
+            )
+            for name, shape in inputs.items()
+            if name + GROWTH in outputs
+        }
+        updated = (name for step in model.plan.steps if isinstance(step, NativeStep) for name in step.updates)
+        self._caches = {name: dims.fixed(inputs[name][1::2]) for name in updated if name not in self._appended}
+        """The heads and the width of each cache of GroupQueryAttention that grows in place."""
+        self._totals = dict.fromkeys(name for name in outputs if name.endswith(TOTAL))
+        self._states = {*self._caches, *self._carried.values(), *self._appended, *(x + FILLED for x in self._appended)}
         self._state: dict[str, Any] = {}
         self._length = self._room = 0
 
@@ -74,7 +83,7 @@ class Stream:
     def fork(self) -> Stream:
         """Return a stream that goes on from the same point, independently of this one."""
         other = copy.copy(self)
-        other._state = {name: value.copy() if name in self._caches else value for name, value in self._state.items()}
+        other._state = self._state | {x: self._state[x].copy() for x in (*self._caches, *self._appended) if self._state}
         return other
 
     def _advance(self, feed: Any, timeout: float | None) -> dict[str, Any]:
@@ -83,42 +92,38 @@ class Stream:
         if self._caches:  # a guess, to spare a second run: a feed is about as long as its tokens
             self._reserve(max(self._length + 1, 0, *map(_tokens, feed.values())))
         given = {name: value for name, value in feed.items() if name not in self._states}
+        extents = self._make_room(given) if self._appended else {}
         while True:
             outputs = self._model.run(given | self._state, timeout=timeout)
             length = max((int(outputs.pop(name).item()) for name in self._totals), default=0)
             if not self._reserve(length):
                 break
         self._length = length
-        self._state |= {name: outputs.pop(output) for output, name in self._carried.items()}
+        self._state |= {name: outputs.pop(output) for output, name in self._carried.items()} | extents
+        for name in self._appended:
+            del outputs[name + GROWTH]
         return outputs
 
-    def _owns_its_caches(self, node: Node) -> bool:
-        """Say whether nothing but this node sees its caches, which may then be longer than their contents."""
-        if has_no_kernel(node) or len(node.outputs) != 3 or node.control_predecessors or node.control_successors:
-            return False
-        return all(
-            past is not None and past.has_one_use and not past.exports and not present.uses
-            and not isinstance(past.shape[2], int)
-            and [self._carried.get(name) for name in present.exports] == [past.name]
-            for past, present in zip(node.inputs[PAST], node.outputs[1:])
-        )  # fmt: skip
-
-    def _grow_in_place(self, graph: Graph, node: Node) -> None:
-        inputs: Any = node.inputs
-        width: Any = node.output.shape[-1] // node.attributes["num_heads"]
-        for past, present in zip(inputs[PAST], node.outputs[1:]):
-            (output,) = present.exports
-            graph.set_output(output, None)
-            del self._carried[output]
-            self._caches[past.name] = node.attributes["kv_num_heads"], width
-        if not any(name in self._totals for name in inputs[TOTAL].exports):
-            name = f"the total length at {node.name} ({len(self._totals)})"
-            graph.set_output(name, inputs[TOTAL])
-            self._totals[name] = None
-        result = in_place(node)
-        result.producer.name, result.producer.origins = node.name, node.origins
-        graph.replace_uses(node.output, result)
-        discard([node])
+    def _make_room(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Enlarge each appended cache that this run would overfill, and return the extents that they will then have."""
+        ports = self.inputs
+        check_names(given, ports)
+        sizes: dict[Symbol | None, Dim] = {}
+        for port in ports:
+            if port.name in given and (declared := _shape(port)):
+                sizes |= zip(map(dims.as_symbol, declared), conform(given[port.name], port.type, port.name).shape)
+        growths = {each.growth: 0 for each in self._appended.values()}
+        growths = {growth: max(*dims.fixed([dims.substitute(growth, sizes)]), 0) for growth in growths}
+        extents = {}
+        for name, (axis, growth) in self._appended.items():
+            old, shape = self._state[name], list(self._state[name + FILLED].shape)
+            filled, shape[axis] = shape[axis], shape[axis] + growths[growth]
+            extents[name + FILLED] = np.empty(shape, old.dtype)
+            if shape[axis] > old.shape[axis]:
+                contents = (*[slice(None)] * axis, slice(filled))
+                self._state[name] = _buffer(old, axis, shape[axis])
+                self._state[name][contents] = old[contents]
+        return extents
 
     def _start(self, feed: Any) -> None:
         """Take the carried inputs that the feed gives, and make those that there are not yet."""
@@ -137,6 +142,9 @@ class Stream:
                 state[port.name] = copy.deepcopy(given[port.name])
             elif port.name in self._states and port.name not in state:
                 state[port.name] = self._blank(port, sizes, given)
+        for name in self._appended:
+            if name in given or name not in self._state:
+                state[name + FILLED] = np.empty((*state[name].shape, 0), state[name].dtype)
         self._state = state
         rooms = [state[name].shape[2] for name in self._caches]
         self._length, self._room = max(rooms, default=0), 0
@@ -157,16 +165,28 @@ class Stream:
         """Make room for `length` positions in the caches, and say whether they had to move for that."""
         if length <= self._room:
             return False
-        room = dims.round_up(2 * length, _LEAST_ROOM)
         for name in self._caches:
             old = self._state[name]
-            try:
-                self._state[name] = np.zeros((*old.shape[:2], room, old.shape[3]), old.dtype)
-            except MemoryError as error:
-                raise InputError(f"there is no memory for a cache of {length} positions") from error
+            self._state[name] = _buffer(old, 2, length)
             self._state[name][:, :, : min(self._length, old.shape[2])] = old[:, :, : self._length]
-        self._room = room
+        self._room = _room_for(length)
         return True
+
+
+def _differing_axis(one: Shape, other: Shape) -> int:
+    return [a == b for a, b in zip(one, other)].index(False)
+
+
+def _room_for(length: int) -> int:
+    return dims.round_up(2 * length, _LEAST_ROOM)
+
+
+def _buffer(like: np.ndarray, axis: int, length: int) -> np.ndarray:
+    """Return zeros like an array, but with ample room for `length` positions along `axis`."""
+    try:
+        return np.zeros((*like.shape[:axis], _room_for(length), *like.shape[axis + 1 :]), like.dtype)
+    except MemoryError as error:
+        raise InputError(f"there is no memory for a cache of {length} positions") from error
 
 
 def _names(feed: Any) -> Any:
@@ -177,22 +197,5 @@ def _tokens(value: Any) -> int:
     return value.shape[1] if isinstance(value, np.ndarray) and value.ndim == 2 else 0
 
 
-def _pairs(graph: Graph, carry: Any) -> dict[str, str]:
-    """Return the input that each carried output goes to."""
-    if not isinstance(carry, Mapping) or not all(isinstance(name, str) for pair in carry.items() for name in pair):
-        raise OptionError(f"carry must be a dict from the names of outputs to the names of inputs, not {carry!r}")
-    inputs = [value.name for value in graph.inputs]
-    pairs: dict[str, str] = {}
-    for source, target in carry.items():
-        pattern = "(.*)".join(map(re.escape, source.split("*", 1)))
-        matches = [found for name in graph.outputs if (found := re.fullmatch(pattern, name))]
-        if not matches:
-            raise OptionError(f'the model has no output "{source}" to carry' + did_you_mean(source, graph.outputs))
-        for found in matches:
-            name = target.replace("*", found[1], 1) if found.groups() else target
-            if name not in inputs:
-                raise OptionError(f'the model has no input "{name}" for "{found[0]}"' + did_you_mean(name, inputs))
-            if name in pairs.values():
-                raise OptionError(f'two outputs are carried to input "{name}"')
-            pairs[found[0]] = name
-    return pairs
+def _shape(port: Port) -> Shape:
+    return (port.type.known_shape if isinstance(port.type, TensorType) else None) or ()

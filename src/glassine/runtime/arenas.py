@@ -23,8 +23,8 @@ LENT = 1 << 20
 """An output this large is not copied: the caller gets its block. Moving a block costs as much as copying 0.5 MB."""
 LENT_TOGETHER = 1 << 16
 """So are outputs this large that come to `LENT` between them, like a key-value cache: they share most of that cost."""
-LOANS = 2
-"""How many lent blocks an arena watches. In `y = model.run(x)`, the last result is alive while the next is made."""
+LOANS = 3
+"""How many lent blocks an arena watches. The last result is alive while the next is made, and maybe the last feed."""
 
 _DATA = object.__basicsize__
 _word_at = ctypes.c_ssize_t.from_address

@@ -1,9 +1,9 @@
-"""GroupQueryAttention, over a cache that it copies or over one that it extends in place."""
+"""Key-value caches: GroupQueryAttention over one that it copies or extends in place, and appending in place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,15 @@ from glassine.kernels.movement.copy import copy, fill
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import (
     candidate,
+    view,
 )
+from glassine.lower.layout import Operands
 from glassine.lower.obstacles import (
     data_dependent,
     not_f32,
     ports,
 )
-from glassine.lower.operators import AttendInPlace
+from glassine.lower.operators import Append, AttendInPlace, Filled
 from glassine.ops.nn.checks import known_elements
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention
 
@@ -111,4 +113,19 @@ def _attend(node: Node, settings: Mapping[str, Any], caches: list[Tensor], build
     builder.launch(launch, 4 * y.size * (keys.shape[2] if total is None else total))
 
 
-CANDIDATES = _attend_and_copy, _attend_in_place
+def _contents(node: Node, operands: Operands) -> Sequence[Tensor]:
+    buffer = operands.input(0)
+    return [
+        replace(buffer, shape=node.output.shape),
+        *(Tensor.dense(buffer.base, f32, x.shape) for x in node.outputs[1:]),
+    ]
+
+
+@candidate("appending in place", Append, view=_contents)
+def _append(node: Node, builder: Builder) -> None:
+    buffer, new, axis = builder.input(0), builder.input(2), node.attributes["axis"]
+    builder.update(buffer)
+    builder.launch(copy(new, replace(buffer.sliced(axis, node.input(1).shape[axis], 0), shape=new.shape)))
+
+
+CANDIDATES = _attend_and_copy, _attend_in_place, view(Filled)(_contents), _append
