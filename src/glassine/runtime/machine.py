@@ -33,6 +33,8 @@ class Machine:
         """The bytes of the arrays that Python steps have given and that are still live."""
         self._views: dict[str, np.ndarray] = {}
         self._views_epoch = -1
+        self._shapes: dict[tuple[Dim, ...], list[int]] = {}
+        """The shapes of this epoch's views. The caches of a decoder's layers all have the same."""
         self._grown: set[int] = set()
         words = aligned(len(program.registers), np.int64)
         self.address = address_of(words)
@@ -130,7 +132,7 @@ class Machine:
     def read(self, name: str) -> Any:
         """Return what a slot holds now. An array in an arena comes as a read-only view, good until the next step."""
         if self._views_epoch != self.registers[_EPOCH]:
-            self._views, self._views_epoch = {}, self.registers[_EPOCH]
+            self._views, self._shapes, self._views_epoch = {}, {}, self.registers[_EPOCH]
         view = self._views.get(name)
         if view is not None:
             return view
@@ -181,7 +183,9 @@ class Machine:
         slot = self.program.slots[name]
         tensor = slot.view or slot.type
         assert isinstance(tensor, Tensor | TensorType)
-        shape, dtype = list(map(self.evaluate, tensor.shape)), tensor.dtype.numpy
+        if (shape := self._shapes.get(tensor.shape)) is None:
+            shape = self._shapes[tensor.shape] = list(map(self.evaluate, tensor.shape))
+        dtype = tensor.dtype.numpy
         if math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
             raise ShapeError(f'"{name}" has the shape {shape}, which is too large for an array')
         if 0 in shape:
