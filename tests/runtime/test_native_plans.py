@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import glassine
-from glassine.ir import trace
 from glassine import dims
 from glassine.dtypes import boolean, f32, i64
 from glassine.errors import MemoryLimitError, RunError, RunTimeoutError, ShapeError
 from glassine.guards import Guard
+from glassine.ir import trace
 from glassine.jit import Tensor, fail_if, kernel, lanes, parallel
 from glassine.jit.tensor import memo
 from glassine.runtime import Executor, IfStep, LoopStep, NativeStep, Observer, Plan, PythonStep, Slot

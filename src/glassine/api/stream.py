@@ -43,9 +43,7 @@ class Stream:
         inputs, outputs = ({port.name: _shape(port) for port in ports} for ports in (model.inputs, model.outputs))
         self._carried = origin.pairs([name for name in outputs if not name.endswith((TOTAL, GROWTH))], inputs)
         self._appended = {
-            name: _Appended(
-                _differing_axis(shape, inputs[name + FILLED]), outputs[name + GROWTH][0]
-            )
+            name: _Appended(_differing_axis(shape, inputs[name + FILLED]), outputs[name + GROWTH][0])
             for name, shape in inputs.items()
             if name + GROWTH in outputs
         }
