@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import os
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,10 @@ class Probe:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+
+    def forbid(self, packages: tuple[str, ...]) -> None:
+        """Make these packages fail to import, as if they were not installed."""
+        sys.modules.update(dict.fromkeys(packages))
 
     def load(self, path: str) -> None:
         """Compile the model that later calls run."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import sys
 import threading
@@ -41,6 +40,8 @@ class Code:
     @staticmethod
     def of(active: Emitter) -> Code:
         """Finish a trace and return its code, shared with every equal one."""
+        import hashlib  # it loads OpenSSL, which code from a file does without
+
         text, target = active.finish(), active.target
         key = hashlib.blake2b(f"{target}{text}".encode(), digest_size=16).hexdigest()
         return _shared(key, target, tuple(active.callees), text, b"")
