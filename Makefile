@@ -2,6 +2,7 @@
 #   make run                   embed a few sentences with MiniLM
 #   make run MODEL=file.onnx   run a model of your own on seeded inputs
 #   make test                  lint, types, layers and tests
+#   make test-torch            the tests that need PyTorch
 #   make fuzz                  look for wrong results in random models, at length
 #   make integration           run optimum and sentence-transformers on glassine and on ONNX Runtime
 #   make bench                 race ONNX Runtime and OpenVINO
@@ -11,7 +12,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint fuzz integration integration-here bench clean
+.PHONY: run test test-torch lint fuzz integration integration-here bench clean
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
@@ -24,6 +25,9 @@ endif
 # Every core has a worker already, so NumPy's own threads would only get in the way.
 test: lint
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+test-torch: $(VENV)/installed-test-torch
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal tests/pytorch $(ARGS)
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

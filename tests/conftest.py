@@ -12,6 +12,8 @@ from poison import poisoned
 from glassine.cli import main
 from glassine.jit.targets import SETTING, runnable
 
+collect_ignore = ["pytorch"]  # `make test-torch` names it
+
 
 @pytest.fixture(scope="session", autouse=True)
 def poisoned_arenas():

@@ -27,14 +27,24 @@ def run(script, folder, **environment):
     return ended.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if PYTHON.search(read(page))], ids=lambda page: page.name)
-def test_the_python_of_a_page_runs(page, tmp_path):
-    """A page is one script, in a process of its own, since it may register operators. Its lines keep their numbers."""
+def script_of(page, *, with_torch=False):
+    """Return a page as one script, whose lines keep their numbers. `make test-torch` runs the blocks that use torch."""
     text, script = read(page), ""
     for block in PYTHON.finditer(text):
-        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
-    (path := tmp_path / f"page_{page.stem}.py").write_text(script, encoding="utf-8")
-    run(path, tmp_path, PYTHONUTF8="1")
+        if with_torch or not re.search(r"\btorch\b", block[1]):
+            script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
+    return script
+
+
+def run_page(page, folder, *, with_torch=False):
+    """Run a page in a process of its own, since it may register operators."""
+    (path := folder / f"page_{page.stem}.py").write_text(script_of(page, with_torch=with_torch), encoding="utf-8")
+    run(path, folder, PYTHONUTF8="1")
+
+
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+def test_the_python_of_a_page_runs(page, tmp_path):
+    run_page(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,7 +19,7 @@ def listed(section):
     return dict(re.findall(r"`([\w.]+)(\([^`]*\))?`", cells))
 
 
-@pytest.mark.parametrize("name", SECTIONS)
+@pytest.mark.parametrize("name", [name for name in SECTIONS if name != "glassine.pytorch"])  # see pytorch/
 def test_the_reference_agrees_with_the_module(name):
     module, names = importlib.import_module(name), listed(SECTIONS[name])
     assert sorted(name for name in names if "." not in name) == sorted(module.__all__)

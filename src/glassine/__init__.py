@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from glassine.api.stream import Stream
     from glassine.building import build
     from glassine.ir import Graph
-    from glassine.onnxio import read as load
+    from glassine.loading import load
     from glassine.onnxio import save
     from glassine.passes import optimize
     from glassine.runtime import Observer
@@ -32,7 +32,7 @@ _HOMES = {
     "Stream": "api.stream:Stream",
     "build": "building:build",
     "compile": "api:compile",
-    "load": "onnxio:read",
+    "load": "loading:load",
     "optimize": "passes:optimize",
     "save": "onnxio:save",
 }

@@ -79,7 +79,7 @@ def _write_built(recipe: Recipe, path: Path, targets: Sequence[Target], progress
     """Write a `.glassine` file."""
     if recipe.options.memory_limit is not None:
         raise OptionError("memory_limit is not stored; give it to glassine.compile when you open the file")
-    serialized = recipe.source.serialized
+    serialized = recipe.source.onnx
     with drafting(path) as draft:
         draft.add_table("inputs", hints_of(recipe.graph()))
         draft.index |= {

@@ -45,7 +45,8 @@ def compile(
     """Compile a model for this CPU: a path, bytes, "hf://owner/repo/file.onnx", a `ModelProto` or a `Graph`.
 
     A path that ends in ".glassine" is a file from `glassine.build`. It is opened, with the options that it was built
-    with, and its native code is trusted.
+    with, and its native code is trusted. PyTorch's `ExportedProgram` is a model too, and so is a path that ends in
+    ".pt2", which is trusted as PyTorch trusts it.
 
     Args:
         threads: The most threads that a run uses. By default, the cores that this process may really use.

@@ -6,10 +6,12 @@ import contextlib
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from glassine import torchio
+from glassine.cache import digests
 from glassine.cache.contents import Contents, FileVersion
 from glassine.errors import ModelError
 from glassine.ir import Graph, clone
@@ -20,22 +22,41 @@ _KEPT_BYTES = 16 << 20
 """A model no larger than this, with its external data, is kept in memory so that it outlives its files."""
 
 
+class IdentifiedGraph(NamedTuple):
+    """A graph with a digest of all that it holds, under which the disk cache may keep its program."""
+
+    graph: Graph
+    digest: str
+
+
 class Source:
     """A model that can be read again with the contents that it first had."""
 
     edits: dict[str, Any] | None = None
     """Plain data that tells how a subclass changes the graph, for the key of the disk cache."""
+    _is_exported = False  # pickles of version 0.1.0 lack it
 
     def __init__(self, given: Any) -> None:
+        given, digest = given if isinstance(given, IdentifiedGraph) else (given, None)
+        if torchio.is_program(given):
+            given = torchio.read(given)
+            digest = digests.of_value(torchio.describe(given))
         self._graph: Graph | None = None
         self._copy: bytes | None = None
         self._external_copies: dict[str, np.ndarray] = {}
         self.serialized = None if isinstance(given, Graph) else _resolve(given)
         """Its file or its bytes, unless it came as a graph."""
+        self._is_exported = torchio.is_exported(given)
         self.contents = None if self.serialized is None else Contents(self.serialized)
         if isinstance(given, Graph):
             self._graph = clone(given)[0]
             adopt(self._graph)
+            self.contents = None if digest is None else Contents(digest.encode())
+
+    @property
+    def onnx(self) -> Path | bytes | None:
+        """Its file or its bytes, if they are ONNX."""
+        return None if self._is_exported else self.serialized
 
     def changed(self) -> Path | None:
         """Return one of its files that no longer has the same contents, if there is one."""
@@ -47,19 +68,18 @@ class Source:
         if self._graph is not None:
             return self._graph
         with delaying_forks():
-            from glassine.onnxio import read
             from glassine.onnxio.source import ModelWithData
 
         assert self.contents is not None
         if copy is not None:
             external = {location: data.tobytes() for location, data in external_copies.items()}
-            graph = self._graph = read(ModelWithData(copy, external))
+            graph = self._graph = self._read(ModelWithData(copy, external))
             self._copy, self._external_copies = None, {}
             return graph
         if self.contents.external is None:
             return self._read_first(self.contents)
         self._require_unchanged()
-        graph = read(self.serialized)
+        graph = self._read(self.serialized)
         self._require_unchanged()
         return graph
 
@@ -85,14 +105,19 @@ class Source:
                 if file.matches(file.path):
                     self._external_copies, self._copy = external_copies, copy
 
+    def _read(self, serialized: Any) -> Graph:
+        with delaying_forks():
+            from glassine import onnxio
+
+        return torchio.read(serialized) if self._is_exported else onnxio.read(serialized)
+
     def _read_first(self, contents: Contents) -> Graph:
         """Read a file and record its external data. Keep the graph if it is small or cannot be read again."""
-        from glassine.onnxio import read
         from glassine.onnxio.source import external_locations
 
         assert isinstance(contents.model, FileVersion)
         began, path, external = time.time_ns(), contents.model.path, {}
-        graph = read(path)
+        graph = self._read(path)
         used = graph.info["files"][1:]
         with contextlib.suppress(ModelError, OSError):  # a file has just gone, which the comparison below notices
             external = contents.find_external(external_locations(path) if used and path.is_file() else ())

@@ -31,7 +31,7 @@ def of_value(*parts: object) -> str:
     return of_bytes(ascii(parts).encode())
 
 
-def of_bytes(data: bytes) -> str:
+def of_bytes(data: bytes | memoryview) -> str:
     """Return the digest of `data`. SHA-256 is the one that CPUs have instructions for."""
     return hashlib.sha256(data).hexdigest()[:32]
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
+from glassine import torchio
 from glassine.cli.loading import compile_model, load_graph, load_to_run, make_feed
 from glassine.cli.options import (
     Backend,
@@ -33,7 +36,7 @@ from glassine.cli.terminal import describe, format_seconds, print_json, print_ta
 from glassine.errors import OptionError, RunError
 from glassine.insight.agreement import Standard, relative_error
 from glassine.ir import Graph
-from glassine.onnxio import resolve
+from glassine.onnxio import resolve, save
 from glassine.runtime.resources import default_threads
 
 _ROUNDS = 3
@@ -92,12 +95,13 @@ def command(
 
     with ExitStack() as processes, progress("warming up") as report:
         ours = list(model.run(feed).values())
+        file = _onnx_file(source, processes) if peers else None
         for name in peers:
             report(f"loading the model in {name}", 0, 1)
             peer = processes.enter_context(Peer(name))
             engine = engines[name] = _Engine(peer.time_runs)
             try:
-                engine.load, theirs = peer.start(str(resolve(source)), threads, feed)
+                engine.load, theirs = peer.start(str(file), threads, feed)
                 engine.error = relative_error(ours, theirs)
             except RunError as error:
                 engine.failure = str(error)
@@ -113,6 +117,15 @@ def command(
         print_json({"inputs": types, "threads": threads, "precision": precision, "engines": figures})
     else:
         _print(figures, f"{threads} thread{'s' * (threads > 1)}, {precision}")
+
+
+def _onnx_file(source: str, cleanup: ExitStack) -> Path | bytes:
+    """Return the file that other runtimes read. They get an exported program as ONNX."""
+    if not torchio.is_exported(source):
+        return resolve(source)
+    file = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
+    save(load_graph(source), file)
+    return file
 
 
 def _take_turn(engine: _Engine, seconds: float, *, is_peer: bool) -> None:

@@ -21,11 +21,11 @@ from glassine.ir import Graph
 
 def load_graph(source: str) -> Graph:
     """Read the model that the user named."""
-    from glassine.onnxio import read, resolve  # a built file needs no reader
+    from glassine.onnxio import resolve  # a built file needs no reader
 
     resolve(source)  # a download draws a progress bar of its own
     with progress("reading the model"):
-        return read(source)
+        return glassine.load(source)
 
 
 def compile_model(source: Any, **options: Any) -> glassine.Model:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Source = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
+Source = Annotated[str, Argument(metavar="MODEL", help="An ONNX or .pt2 file, or hf://owner/repo/file.onnx.")]
 Inputs = Annotated[
     list[str] | None,
     Option("--input", "-i", metavar="FILE.npz|NAME=FILE.npy", help="Inputs; those not given are seeded. Repeatable."),

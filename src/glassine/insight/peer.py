@@ -27,7 +27,7 @@ def onnxruntime_values(recipe: Recipe, feed: Mapping[str, Any], names: Iterable[
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = recipe.options.threads, 4
     source = recipe.source
-    original = to_bytes(source.graph()) if source.serialized is None or source.changed() else source.serialized
+    original = to_bytes(source.graph()) if source.onnx is None or source.changed() else source.onnx
     try:
         if isinstance(original, Path):
             model = onnx.load(original, load_external_data=False)

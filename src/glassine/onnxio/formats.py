@@ -21,7 +21,9 @@ _STRANGERS = {
         'it is an HTML page, not a model; download the raw file (on the hub, the link with "resolve", not "blob")'
     ),
     rb"\s*<(\?xml|net )": "it is XML, perhaps an OpenVINO model; pass the ONNX file that it was made from",
-    rb"PK\x03\x04.{0,200}(data\.pkl|/\.?data/|/version|/byteorder)": f"it is a PyTorch file, not ONNX; {_EXPORT}",
+    rb"PK\x03\x04.{0,200}(data\.pkl|/\.?data/|/version|/byteorder)": (
+        f'it is a PyTorch file, not ONNX; {_EXPORT}; if torch.export.save wrote it, name a local file "*.pt2"'
+    ),
     rb"PK\x03\x04.{0,200}\.npy": "it is a NumPy archive, which holds arrays and no model",
     rb"PK\x03\x04": f"it is a zip archive, perhaps a PyTorch or Keras model; {_UNPACK}, or {_EXPORT}",
     rb"\x80[\x02-\x05]": f"it is a Python pickle, such as a PyTorch checkpoint, not ONNX; {_EXPORT}",
