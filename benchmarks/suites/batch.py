@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,25 @@ from benchmarks.table import Column, Table, count_column, ratio_column
 from benchmarks.worker import EngineError
 from benchmarks.workloads import EVERYTHING
 
-BATCH_ROWS = ("rate", "memory")
+BATCH_ROWS = ("rate", "memory", "formats")
 
 _SHORTEST, _LONGEST, _WIDTH = 8, 128, 384
+_FEATURES = 30
+_SUFFIXES = ("parquet", "csv", "tsv.gz", "jsonl", "feather")
+
+_SCORE = """
+import sys
+from benchmarks.probe import _megabytes
+from glassine.batch import Predictor, run
+predictor = Predictor(sys.argv[1], columns={"x": "f*"}, threads=int(sys.argv[4]))
+predictor.model
+print(run(predictor, sys.argv[2], sys.argv[3]).seconds, _megabytes("VmHWM"))
+"""
 
 
 def batch(settings: Settings) -> list[Table]:
-    """glassine batch against an ONNX Runtime loop (--only rate), and at ten times the rows (--only memory)."""
-    measures = dict(zip(BATCH_ROWS, (_rate, _memory)))
+    """glassine batch against an ONNX Runtime loop (--only rate), and at ten times the rows (memory, formats)."""
+    measures = dict(zip(BATCH_ROWS, (_rate, _memory, _formats)))
     with tempfile.TemporaryDirectory() as scratch:
         return [measures[name](settings, Path(scratch)) for name in settings.only or BATCH_ROWS]
 
@@ -63,6 +75,56 @@ def _memory(settings: Settings, scratch: Path) -> Table:
     return table
 
 
+def _formats(settings: Settings, scratch: Path) -> Table:
+    import glassine
+    from glassine import ir
+    from glassine.dtypes import f32
+
+    counts = settings.rows, 10 * settings.rows
+    table = Table(
+        f"Scoring {counts[0]:,} and {counts[1]:,} rows of {_FEATURES} features and a key with a linear model: "
+        "peak resident MB, and seconds from file to file",
+        [
+            *map(count_column, ("MB", "MB at 10x")),
+            Column("MB growth", "{:.2f}x".format),
+            *(Column(heading, "{:.2f}".format) for heading in ("s", "s at 10x")),
+            Column("s growth", "{:.1f}x".format),
+        ],
+    )
+    model, weights = scratch / "linear.onnx", np.random.default_rng(0).standard_normal((_FEATURES, 2), np.float32)
+    glassine.save(ir.trace(lambda x: x @ weights, x=f32["batch", _FEATURES]), model)
+    engine = Engine("glassine", settings.threads)
+
+    def score(rows: int, suffix: str) -> list[float]:
+        data = _write_features(scratch / f"features-{rows}.{suffix}", rows)
+        return _measure(engine, "-c", _SCORE, model, data, f"{data}-out", str(engine.threads))
+
+    score(1, "parquet")  # so that no measured run holds the compiler
+    for suffix in _SUFFIXES:
+        with table.row(suffix):
+            for unit, (small, large) in zip(("s", "MB"), zip(*(score(rows, suffix) for rows in counts))):
+                table.put(suffix, unit, small)
+                table.put(suffix, f"{unit} at 10x", large)
+                table.put_ratio(suffix, f"{unit} growth", large, small)
+    return table
+
+
+def _write_features(path: Path, rows: int) -> Path:
+    import pandas as pd
+
+    values = np.random.default_rng(rows).standard_normal((rows, _FEATURES)).round(6)
+    frame = pd.DataFrame(values).add_prefix("f").assign(key=[f"{index:08}" for index in range(rows)])
+    writers = {
+        ".parquet": frame.to_parquet,
+        ".csv": partial(frame.to_csv, index=False),
+        ".gz": partial(frame.to_csv, index=False, sep="\t", compression={"method": "gzip", "compresslevel": 1}),
+        ".jsonl": partial(frame.to_json, orient="records", lines=True),
+        ".feather": frame.to_feather,
+    }
+    writers[path.suffix](path)
+    return path
+
+
 def _write_tokens(folder: Path, rows: int) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -88,8 +150,11 @@ def _write_small_model(path: Path) -> Path:
 
 
 def _embed(engine: Engine, model: Path, data: Path, out: Path) -> list[float]:
-    command = [sys.executable, "-m", "benchmarks.embed", engine.library, model, data, out, str(engine.threads)]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    return _measure(engine, "-m", "benchmarks.embed", engine.library, model, data, out, str(engine.threads))
+
+
+def _measure(engine: Engine, *words: str | Path) -> list[float]:
+    ended = subprocess.run([sys.executable, *words], cwd=ROOT, capture_output=True, text=True, check=False)
     if ended.returncode:
         reason = " ".join(ended.stderr.strip().splitlines()[-1:])
         raise EngineError(f"on {engine.label} it ended with status {ended.returncode}: {reason}")

@@ -11,7 +11,7 @@ from support import random_array
 import glassine
 from glassine import ir, ops
 from glassine.batch import Predictor, run
-from glassine.batch.data import open_data
+from glassine.batch.data import Reader, open_data
 from glassine.cli import main
 from glassine.dtypes import f32, i64
 from glassine.errors import InputError, OptionError, UnsupportedError
@@ -103,15 +103,15 @@ def test_npz_runs_through_a_model_with_any_batch_axis(save, batch, tmp_path):
 def test_any_range_of_a_folder_can_be_read_in_any_order(tmp_path):
     for name, rows in {"a": range(150), "b": range(0), "c": range(150, 400), "_hidden": range(5)}.items():
         pq.write_table(pa.table({"n": pa.array(rows, pa.int64())}), tmp_path / f"{name}.parquet", row_group_size=130)
-    data = open_data(tmp_path)
+    data = Reader(open_data(tmp_path), ["n"])
     for start, stop in [(0, 10), (10, 130), (130, 200), (270, 290), (5, 399), (399, 500), (100, 101), (129, 131)]:
-        assert data.read(start, stop, ["n"])["n"].to_pylist() == list(range(start, min(stop, 400)))
+        assert data.read(start, stop)["n"].to_pylist() == list(range(start, min(stop, 400)))
 
 
 def test_reading_holds_a_little_of_a_large_row_group(tmp_path):
     pq.write_table(pa.table({"x": random_array(4_000_000)}), tmp_path / "data.parquet", row_group_size=10**7)
-    before, data = pa.total_allocated_bytes(), open_data(tmp_path / "data.parquet")
-    data.read(0, 1000, ["x"])
+    before, data = pa.total_allocated_bytes(), Reader(open_data(tmp_path / "data.parquet"), ["x"])
+    data.read(0, 1000)
     assert pa.total_allocated_bytes() - before < 8e6
 
 
@@ -164,7 +164,7 @@ def test_the_command_runs_and_resumes(corpus, tmp_path, capsys):
             main(["batch", str(corpus.model), str(corpus.data), "-o", str(tmp_path / "out"), "--pool", "mean", *words])
         return ending.value.code or 0, *capsys.readouterr()
 
-    assert "Wrote 200 of 200 rows" in command()[1]
+    assert "Read 200 rows: scored 200, set aside 0." in command()[1]
     corpus.assert_embedded(tmp_path / "out")
     assert json.loads(command("--json")[1])["resumed"] == 200
     assert [command(*words)[0] for words in (["--select", "state"], ["--workers", "2"], ["extra"])] == [2, 2, 2]

@@ -80,5 +80,7 @@ def test_a_job_loses_no_row_when_one_of_two_workers_is_killed(isolated, corpus, 
 
 def test_the_command_starts_a_ray_of_its_own(isolated, corpus, tmp_path):
     words = "batch", corpus.model, corpus.data, "-o", tmp_path / "out", "--pool", "mean", "--part-rows", 64
-    assert isolated("-m", "glassine", *words, "--ray", "--workers", 1).startswith("Wrote 200 of 200 rows")
+    assert isolated("-m", "glassine", *words, "--ray", "--workers", 1).startswith(
+        "Read 200 rows: scored 200, set aside 0."
+    )
     corpus.assert_embedded(tmp_path / "out")

@@ -1,4 +1,4 @@
-"""Convert between Arrow's columns and an array for each row."""
+"""Make Arrow's columns from NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -8,34 +8,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from glassine.dtypes import DType, string
-
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-
-
-def rows_of(column: pa.ChunkedArray) -> list[np.ndarray | str]:
-    """Return each row as an array, or else what is wrong with it."""
-    return [row for chunk in column.chunks for row in _rows(chunk)]
-
-
-def _rows(array: pa.Array) -> list[np.ndarray | str]:
-    if isinstance(array, pa.FixedShapeTensorArray) and len(array) and not array.null_count:
-        return list(array.to_numpy_ndarray())
-    if isinstance(array, pa.ExtensionArray):
-        array = array.storage
-    return [_tensor(array.slice(index, 1)) for index in range(len(array))]
-
-
-def _tensor(cell: pa.Array) -> np.ndarray | str:
-    shape = []
-    while not cell.null_count and isinstance(cell.type, _LISTS):
-        if len(cell) > 1 and len(pc.unique(cell.value_lengths())) > 1:
-            return "holds lists of unequal lengths"
-        shape.append(len(cell[0]) if len(cell) else 0)
-        cell = cell.flatten()
-    return "is null or holds a null" if cell.null_count else cell.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def element_type(dtype: DType) -> pa.DataType:

@@ -10,13 +10,17 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from glassine import dims
 from glassine.batch.cluster import make_on_ray
-from glassine.batch.data import Data, open_data
+from glassine.batch.data import Data, Reader, open_data
+from glassine.batch.formats.text import HEADER_HINT
 from glassine.batch.parts import Parts
-from glassine.batch.predictor import ERROR, Predictor
-from glassine.batch.worker import ROW, Job, Worker
+from glassine.batch.predictor import ERROR, Layout, Predictor
+from glassine.batch.worker import Job, Worker
 from glassine.cache import digests
+from glassine.dtypes import TensorType, string
 from glassine.errors import InputError, ModelError, OptionError, RunError
 
 _PART_BYTES, _MOST_ROWS = 64 << 20, 4096
@@ -40,6 +44,10 @@ class Summary:
     """The rows that an earlier run had done."""
     seconds: float
     """The time that this run took."""
+    first_error: str | None = None
+    """Why the first row that was set aside could not be run."""
+    skipped: tuple[str, ...] = ()
+    """The files in the data's folder that were not read as tables."""
 
 
 def run(
@@ -55,7 +63,7 @@ def run(
     """Run every row of `data` through `predictor`, into a folder of Parquet files. Run it again to resume.
 
     Args:
-        data: A Parquet file, a folder of them, or an NPZ file.
+        data: A Parquet, CSV, TSV, JSON Lines, Arrow or NPZ file, or a folder of files of one of the first five.
         part_rows: The rows in each file of the result. By default, what takes about 64 MB, and at most 4,096.
         ray: The address of a Ray cluster to run on, or "local" to start one. By default it runs in this process.
         workers: How many Ray workers. By default, as many as the cluster has CPUs for.
@@ -66,16 +74,21 @@ def run(
     _check(predictor, path, parts.folder, part_rows=part_rows, workers=workers)
     if workers is not None and ray is None:
         raise OptionError("workers are Ray's; in this process, set the threads")
-    table = open_data(path)
+    recorded = parts.recorded() or {}
+    report("reading", 0, 1)
+    table = open_data(path, as_first_release=bool(recorded) and "inputs" not in recorded)
     if not table.rows:
         raise InputError(f"{path} has no rows")
     report("compiling", 0, 1)
-    job = _plan(predictor, path, table, parts, part_rows)
-    description = _describe(job, table)
+    layout = _arrange(predictor, table)
+    if part_rows is None and isinstance(before := recorded.get("rows per part"), int) and before > 0:
+        part_rows = before
+    job = _plan(predictor, layout, table, parts, part_rows)
+    description = _describe(job, layout)
     # The folders of version 0.1.0 record none of these.
-    parts.claim(
-        description, unrecorded={"strictness": False, "padding": "keep", "data contents": description["data contents"]}
-    )
+    unrecorded = {key: description[key] for key in ("data contents", "partitions")}
+    unrecorded |= {"strictness": False, "padding": "keep", "inputs": {name: [name] for name in layout.inputs}}
+    parts.claim(description, unrecorded)
 
     sizes = [min(job.part_rows, table.rows - start) for start in range(0, table.rows, job.part_rows)]
     missing = [index for index in range(len(sizes)) if parts.count(index) is None]
@@ -90,9 +103,12 @@ def run(
     counts = [count for index in range(len(sizes)) if (count := parts.count(index)) is not None]
     if len(counts) < len(sizes):
         raise RunError(f"{len(sizes) - len(counts)} parts are missing from {parts.folder}; run the job again")
+    rejected = table.rows - sum(counts)
+    first_error = parts.first_rejected(ERROR) if rejected else None
     if not any(counts):
-        raise InputError(f"no row could be run; the first gave: {parts.first_rejected(ERROR)}")
-    return Summary(table.rows, table.rows - sum(counts), resumed, time.perf_counter() - began)
+        raise InputError(f"no row could be run; the first gave: {first_error}")
+    skipped = tuple(str(file.relative_to(path)) for file in table.skipped)
+    return Summary(table.rows, rejected, resumed, time.perf_counter() - began, first_error, skipped)
 
 
 def _check(predictor: Any, data: Path, output: Path, **counts: Any) -> None:
@@ -107,22 +123,39 @@ def _check(predictor: Any, data: Path, output: Path, **counts: Any) -> None:
         raise OptionError(f"cannot write the results to {output}: the data is read from there")
 
 
-def _plan(predictor: Predictor, path: Path, table: Data, parts: Parts, part_rows: int | None) -> Job:
-    inputs, carried, outputs = predictor._arrange(table.columns)
-    if ROW in (*carried, *outputs):
-        raise OptionError(f'the result would have two columns "{ROW}"; name the columns to keep')
-    columns = list(dict.fromkeys([*(port.name for port in inputs), *carried]))
+def _arrange(predictor: Predictor, table: Data) -> Layout:
+    """Match the data to the model, so that a mistake is found before anything is written."""
+    # Only CSV needs rows for the advice in an error, because its types say nothing.
+    if table.is_csv:
+        sample = Reader(table, table.schema.names).read(0, _SAMPLE_ROWS)
+    else:
+        sample = pa.Table.from_batches([], table.schema)
+    try:
+        layout = predictor._arrange(sample)
+    except InputError as error:
+        if table.is_csv and sum(name.startswith("Unnamed: ") for name in table.schema.names) > len(table.schema) // 3:
+            raise InputError(f"{error}\nhint: {HEADER_HINT}") from error
+        raise
+    numbers = [name for key, kind in layout.inputs.items() if kind.dtype is not string for name in layout.feeds[key]]
+    table.require([name for names in layout.feeds.values() for name in names], numbers)
+    return layout
+
+
+def _plan(predictor: Predictor, layout: Layout, table: Data, parts: Parts, part_rows: int | None) -> Job:
+    needed = {*layout.carried, *(name for names in layout.feeds.values() for name in names)}
+    columns = [name for name in table.schema.names if name in needed]
     if part_rows is None:
-        sample = table.read(0, _SAMPLE_ROWS, columns)
+        sample = Reader(table, columns).read(0, _SAMPLE_ROWS)
         ran = predictor(sample)  # the types leave sizes open, so they are taken from a real run
         each = (sample.nbytes + ran.nbytes) / len(sample)
         if all(ran[ERROR].to_pylist()):
-            each += sum(4 * dims.estimate(dims.prod(kind.shape[1:]), _TYPICAL_SIZE) for kind in outputs.values())
+            tensors = [kind for kind in layout.outputs.values() if isinstance(kind, TensorType)]
+            each += sum(4 * dims.estimate(dims.prod(kind.shape[1:]), _TYPICAL_SIZE) for kind in tensors)
         part_rows = min(max(int(_PART_BYTES / each), 1), _MOST_ROWS)
-    return Job(predictor, path, columns, carried, parts, int(part_rows))
+    return Job(predictor, table, columns, list(layout.carried.values()), parts, int(part_rows))
 
 
-def _describe(job: Job, table: Data) -> dict[str, Any]:
+def _describe(job: Job, layout: Layout) -> dict[str, Any]:
     """Return what must be the same for parts to belong together. Threads and workers may change between runs."""
     predictor, recipe = job.predictor, job.predictor.model._recipe
     options = recipe.options
@@ -130,12 +163,16 @@ def _describe(job: Job, table: Data) -> dict[str, Any]:
         raise ModelError(
             "the model is not in a file that stayed the same while it was compiled, so no job can record it"
         )
+    files = [file.path for file in job.data.files]
+    partitions = [{name: key.value for name, key in keys.items()} for keys in job.data.keys]
     return {
         "model": model,
-        "data": [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in table.files],
-        "data contents": digests.of_value(*map(_digest_of_tail, table.files)),
+        "data": [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files],
+        "data contents": digests.of_value(*map(_digest_of_tail, files)),
+        "partitions": digests.of_bytes(repr(partitions).encode()),
+        "inputs": layout.feeds,
         "columns": job.carried,
-        "outputs": list(predictor._arrange(table.columns)[2]),
+        "outputs": list(layout.outputs),
         "pooling": predictor._pool,
         "precision": (options.precision, options.keep_f32),
         "strictness": options.strict,

@@ -36,11 +36,8 @@ class Parts:
         `unrecorded` gives the values to assume for keys that an older record lacks.
         """
         manifest, job = self.folder / _MANIFEST, json.loads(json.dumps(job, default=repr))
-        if manifest.is_file():
-            try:
-                before = dict(unrecorded) | dict(json.loads(manifest.read_bytes()))
-            except (ValueError, TypeError):
-                before = {}
+        if (recorded := self.recorded()) is not None:
+            before = dict(unrecorded) | recorded
             if changed := [key for key in job if key not in before or before[key] != job[key]]:
                 raise OptionError(
                     f"{self.folder} holds the results of a job that differs in its {', '.join(changed)}\n"
@@ -52,6 +49,13 @@ class Parts:
             raise OptionError(f"cannot write the results to {self.folder}: it exists, and is not an empty folder")
         else:
             self._replace(manifest, lambda file: file.write(json.dumps(job, indent=2).encode()))
+
+    def recorded(self) -> dict[str, Any] | None:
+        """Return the record of the folder's job, which is empty if it is damaged, or `None` if there is none."""
+        try:
+            return dict(json.loads((self.folder / _MANIFEST).read_bytes())) if self.is_claimed() else None
+        except (OSError, ValueError, TypeError):
+            return {}
 
     def is_claimed(self) -> bool:
         """Say whether this process sees the folder of a job."""
@@ -75,7 +79,8 @@ class Parts:
 
     def first_rejected(self, column: str) -> Any:
         """Return a cell of the first row that was set aside."""
-        return pq.read_table(min(self.rejected.glob("part-*.parquet")), columns=[column])[column][0].as_py()
+        first = min(self.rejected.glob("part-*.parquet"), default=None)  # the user may have deleted them
+        return first and pq.ParquetFile(first).read([column])[column][0].as_py()
 
     def sweep(self) -> None:
         """Delete the temporary files that killed writers left."""
@@ -96,6 +101,10 @@ class Parts:
                 draft.unlink(missing_ok=True)
         except OSError as error:
             raise OptionError(f"cannot write {path}: {error.strerror or error}") from error
+        except pa.ArrowNotImplementedError as error:
+            raise OptionError(
+                f"Parquet cannot hold a carried column: {error}\nhint: name others with --keep"
+            ) from error
 
 
 def _name(index: int) -> str:

@@ -18,8 +18,10 @@ import pyarrow as pa
 from glassine import api
 from glassine.api import Model
 from glassine.api.inputs import Port
-from glassine.batch.columns import column_of, element_type, from_numpy, rows_of
-from glassine.dtypes import TensorType
+from glassine.batch import mapping
+from glassine.batch.cells import cells_of
+from glassine.batch.columns import column_of, element_type, from_numpy
+from glassine.dtypes import MapType, SequenceType, TensorType
 from glassine.errors import GlassineError, InputError, OptionError, UnsupportedError, did_you_mean
 from glassine.ir import Graph
 
@@ -28,6 +30,19 @@ POOLS = ("mean", "first")
 _MASK = "attention_mask"
 
 Row = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the columns of a table meet the model."""
+
+    inputs: dict[str, TensorType]
+    feeds: dict[str, list[str]]
+    """The columns that make each input."""
+    carried: dict[str, str]
+    """The columns to carry, each with its name in the result."""
+    outputs: dict[str, TensorType | MapType]
+    """A map is a row of a ZipMap's result."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +72,17 @@ def _ray_cpus() -> int | None:
 
 
 class Predictor:
-    """Runs a model on a table with a column for each input. It suits Ray Data's `map_batches`.
+    """Runs a model on the rows of a table. It suits Ray Data's `map_batches`.
 
     It pickles without machine code: each process compiles for its own CPU, once, on first use. In a Ray worker,
     `threads` defaults to the CPUs that the worker was given.
 
     Args:
         source: Whatever `glassine.compile` takes. A path must be one that every worker can read.
+        columns: The columns that make an input, in order: `{"x": ["age", "income"]}`, or a pattern, `{"x": "f*"}`,
+            whose matches keep the table's order. By default, an input takes the column of its own name.
         outputs: The outputs to return. By default, all.
-        keep: The columns to carry along. By default, those that are not inputs.
+        keep: The columns to carry along. By default, those that feed no input.
         pool: "mean" or "first", to reduce outputs of shape [batch, length, width] over their length.
         batch_size: The most rows in one run of the model.
         options: Keywords of `glassine.compile`.
@@ -75,6 +92,7 @@ class Predictor:
         self,
         source: Any,
         *,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
         outputs: Sequence[str] | None = None,
         keep: Sequence[str] | None = None,
         pool: str | None = None,
@@ -95,6 +113,7 @@ class Predictor:
 
             source = to_bytes(source)
         self._order: _Order = _Order(source, options)
+        self._columns: dict[str, str | list[str]] = mapping.checked(columns)
         self._outputs: Sequence[str] | None = [outputs] if isinstance(outputs, str) else outputs
         self._keep: Sequence[str] | None = [keep] if isinstance(keep, str) else keep
         self._pool: str | None = pool
@@ -104,6 +123,9 @@ class Predictor:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None, "_is_copy": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_columns": {}} | state)  # version 0.1.0 had no `columns`
 
     @property
     def model(self) -> Model:
@@ -118,69 +140,83 @@ class Predictor:
         A row that cannot be run has null outputs, and the reason in `_error`.
         """
         table = batch if isinstance(batch, pa.Table) else pa.table({name: from_numpy(batch[name]) for name in batch})
-        inputs, carried, outputs = self._arrange(table.column_names)
-        columns = {port.name: rows_of(table[port.name]) for port in inputs}
-        outcomes: list[Any] = [_row(inputs, cells) for cells in zip(*columns.values())]
+        layout = self._arrange(table)
+        cells = [cells_of(table, layout.feeds[name], kind) for name, kind in layout.inputs.items()]
+        outcomes: list[Any] = [
+            next((cell for cell in row if isinstance(cell, str)), None) or dict(zip(layout.inputs, row))
+            for row in zip(*cells)
+        ]
 
         # Only rows of one shape run together. With no padding, any model gives a row what it would give it alone.
         groups: dict[tuple[Any, ...], list[int]] = {}
         for index, row in enumerate(outcomes):
             if not isinstance(row, str):
                 groups.setdefault(tuple(x.shape for x in row.values()), []).append(index)
-        fixed = next((size for port in inputs if isinstance(size := _batch_axis(port), int)), None)
+        fixed = next((size for kind in layout.inputs.values() if isinstance(size := kind.shape[0], int)), None)
         for group in groups.values():
             for part in np.array_split(group, -(-len(group) // (fixed or self._batch_size))):
-                for index, outcome in zip(part, self._run([outcomes[index] for index in part], outputs, fixed)):
+                for index, outcome in zip(part, self._run([outcomes[index] for index in part], layout, fixed)):
                     outcomes[index] = outcome
 
-        result = {name: table[name] for name in carried}
-        for name, kind in outputs.items():
+        result = {renamed: table[name] for name, renamed in layout.carried.items()}
+        for name, kind in layout.outputs.items():
             rows = [None if isinstance(outcome, str) else outcome[name] for outcome in outcomes]
-            result[name] = column_of(rows, kind.rank - 1 - self._pools(kind), element_type(kind.dtype))
-        return pa.table(result | {ERROR: pa.array([x if isinstance(x, str) else None for x in outcomes], pa.string())})
+            if isinstance(kind, MapType):
+                pairs = [None if row is None else list(row.item().items()) for row in rows]
+                result[name] = pa.array(pairs, pa.map_(element_type(kind.key), pa.float32()))
+            else:
+                result[name] = column_of(rows, kind.rank - 1 - self._pools(kind), element_type(kind.dtype))
+        result[ERROR] = pa.array([x if isinstance(x, str) else None for x in outcomes], pa.string())
+        # The metadata of a field holds its extension type, if this process does not know that type.
+        metadata = {renamed: table.field(name).metadata for name, renamed in layout.carried.items()}
+        schema = pa.schema(pa.field(name, x.type, metadata=metadata.get(name)) for name, x in result.items())
+        return pa.table(result, schema=schema)
 
-    def _arrange(self, columns: Sequence[str]) -> tuple[list[Port], list[str], dict[str, TensorType]]:
-        """Return the inputs that `columns` feed, the columns to carry and the outputs, or say why they do not fit."""
-        inputs = [port for port in self.model.inputs if port.default is None]
-        names = [port.name for port in inputs]
-        if not inputs:
+    def _arrange(self, table: pa.Table) -> Layout:
+        """Match the columns of `table` to the model, or say why they do not fit."""
+        known = [port.name for port in self.model.inputs]
+        for name in self._columns:
+            if name not in known:
+                near = did_you_mean(str(name), known) or f"; it has {', '.join(known)}"
+                raise OptionError(f'the model has no input "{name}"{near}')
+        needed = [port for port in self.model.inputs if port.default is None or port.name in self._columns]
+        if not needed:
             raise UnsupportedError("the model has no inputs, so there is nothing to give it row by row")
-        carried = [name for name in columns if name not in names] if self._keep is None else list(self._keep)
-        for name in (*names, *carried):
-            if name not in columns:
-                raise InputError(f'the data has no column "{name}"; it has {", ".join(columns) or "none"}')
-        for port in inputs:
-            _by_row(port, "input")
+        inputs = {port.name: _by_row(port, "input") for port in needed}
+        feeds = mapping.feeding(inputs, self._columns, table)
         ports = {port.name: port for port in self.model.outputs}
         for name in self._outputs or ():
             if name not in ports:
                 raise OptionError(f'the model has no output "{name}"' + did_you_mean(name, ports))
-        outputs = {name: _by_row(ports[name], "output") for name in self._outputs or ports}
-        if clash := next((name for name in carried if name in (*outputs, ERROR)), None):
-            raise OptionError(f'the result would have two columns "{clash}"; name the columns to keep')
+        outputs = {name: _output_type(ports[name]) for name in self._outputs or ports}
         if self._pool and not any(map(self._pools, outputs.values())):
             raise OptionError("pooling needs an output of floats with the shape [batch, length, width]")
-        return inputs, carried, outputs
+        consumed = {name for columns in feeds.values() for name in columns}
+        carried = mapping.carrying(table.column_names, self._keep, consumed, [*outputs, ERROR])
+        return Layout(inputs, feeds, carried, outputs)
 
-    def _pools(self, output: TensorType) -> bool:
-        return self._pool is not None and output.rank == 3 and output.dtype.is_float
+    def _pools(self, output: TensorType | MapType) -> bool:
+        return self._pool is not None and isinstance(output, TensorType) and output.rank == 3 and output.dtype.is_float
 
-    def _run(self, rows: list[Row], outputs: Mapping[str, TensorType], fixed: int | None) -> Iterator[Row | str]:
+    def _run(self, rows: list[Row], layout: Layout, fixed: int | None) -> Iterator[Row | str]:
         """Yield each row's outputs or error. A batch that fails is halved until the rows at fault are alone."""
         filled = rows + rows[-1:] * ((fixed or 0) - len(rows))
-        feed = {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+        feed = {
+            name: np.stack([row[name] for row in filled], dtype=kind.dtype.numpy, casting="unsafe")
+            for name, kind in layout.inputs.items()
+        }
         try:
             found = self.model.run(feed)
             results = {
-                name: self._pooled(found[name], feed) if self._pools(kind) else found[name]
-                for name, kind in outputs.items()
+                name: self._pooled(found[name], feed) if self._pools(kind) else np.asarray(found[name])
+                for name, kind in layout.outputs.items()
             }
         except GlassineError as error:
             if len(rows) == 1:
                 yield f"{type(error).__name__}: {error}"
             else:
-                yield from self._run(rows[: len(rows) // 2], outputs, fixed)
-                yield from self._run(rows[len(rows) // 2 :], outputs, fixed)
+                yield from self._run(rows[: len(rows) // 2], layout, fixed)
+                yield from self._run(rows[len(rows) // 2 :], layout, fixed)
             return
         for name, array in results.items():
             if len(array) != len(filled):
@@ -208,18 +244,7 @@ def _by_row(port: Port, role: str) -> TensorType:
     return kind
 
 
-def _batch_axis(port: Port) -> Any:
-    return _by_row(port, "input").shape[0]
-
-
-def _row(inputs: Sequence[Port], cells: Sequence[np.ndarray | str]) -> Row | str:
-    """Return one row's inputs, or what is wrong with them. A flat list fills a shape that is fixed."""
-    row = {}
-    for port, cell in zip(inputs, cells):
-        if isinstance(cell, str):
-            return f'column "{port.name}" {cell}'
-        shape = _by_row(port, "input").shape[1:]
-        fixed = [size for size in shape if isinstance(size, int)]
-        is_flat = cell.ndim <= 1 and len(fixed) == len(shape) and cell.size == np.prod(fixed)
-        row[port.name] = cell.reshape(fixed) if is_flat else cell
-    return row
+def _output_type(port: Port) -> TensorType | MapType:
+    if isinstance(port.type, SequenceType) and isinstance(port.type.element, MapType):
+        return port.type.element
+    return _by_row(port, "output")

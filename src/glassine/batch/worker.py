@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from glassine.batch.data import open_data
+from glassine.batch.data import Data, Reader
 from glassine.batch.parts import Parts
 from glassine.batch.predictor import ERROR, Predictor
 from glassine.errors import OptionError
@@ -21,9 +22,11 @@ class Job:
     """The description of a job that each worker receives."""
 
     predictor: Predictor
-    data: Path
+    data: Data
     columns: list[str]
+    """The columns to read."""
     carried: list[str]
+    """The carried columns, by the names that the predictor gives them."""
     parts: Parts
     part_rows: int
 
@@ -34,13 +37,35 @@ class Worker:
     def __init__(self, job: Job) -> None:
         if not job.parts.is_claimed():
             raise OptionError(f"a worker cannot see {job.parts.folder}; write to storage that all workers share")
-        self._job, self._data = job, open_data(job.data)
+        self._job, self._reader = job, Reader(job.data, job.columns)
 
     def make(self, index: int) -> None:
         """Write one part, and set its bad rows aside."""
         job, start = self._job, index * self._job.part_rows
-        table = job.predictor(self._data.read(start, start + job.part_rows, job.columns))
+        rows = self._reader.read(start, start + job.part_rows)
+        table = job.predictor(rows)
+        errors = table[ERROR]
+        if job.data.is_csv and job.carried:  # spreadsheets leave rows of nothing but delimiters
+            is_empty = functools.reduce(pc.and_, (pc.equal(column.cast(pa.string()), "") for column in rows.columns))
+            errors = pc.if_else(is_empty.fill_null(False), "the row is empty", errors)
+        names = [_free_name(table.column_names) if name == ROW else name for name in table.column_names]
+        table = table.rename_columns(names).drop_columns(ERROR)
         table = table.add_column(0, ROW, pa.array(np.arange(start, start + len(table), dtype=np.int64)))
-        is_good, results = table[ERROR].is_null(), table.drop_columns(ERROR)
-        bad = table.select([ROW, *job.carried, ERROR]).filter(table[ERROR].is_valid())
-        job.parts.write(index, results.filter(is_good) if len(bad) else results, bad)
+        is_bad = errors.is_valid().to_numpy()
+        bad = table.select(range(1 + len(job.carried))).append_column(ERROR, errors)
+        job.parts.write(index, _where(table, ~is_bad), _where(bad, is_bad))
+
+
+def _free_name(names: list[str]) -> str:
+    """Return another name for a column `_row`, which the results of an earlier job have."""
+    name = ROW
+    while name in names:
+        name = f"input_{name}"
+    return name
+
+
+def _where(table: pa.Table, mask: np.ndarray) -> pa.Table:
+    """Return the rows that `mask` selects. Arrow can slice every type, but cannot filter views."""
+    runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    slices = [table.slice(start, stop - start) for start, stop in runs.tolist()]
+    return pa.concat_tables(slices).combine_chunks() if slices else table.slice(0, 0)

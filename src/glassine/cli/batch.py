@@ -15,9 +15,15 @@ from glassine.errors import OptionError
 
 def command(
     source: Source,
-    data: Annotated[Path, Argument(metavar="DATA", help="Parquet (a file or a folder) or NPZ: a column per input.")],
+    data: Annotated[
+        Path, Argument(metavar="DATA", help="A Parquet, CSV, TSV, JSON Lines, Arrow or NPZ file, or a folder.")
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help="The folder of Parquet files to write.")],
     address: Annotated[str | None, Argument(metavar="[ADDRESS]", help="After --ray: the cluster to run on.")] = None,
+    maps: Annotated[
+        list[str] | None,
+        Option("--map", metavar="INPUT=COLUMNS", help="The columns of an input: x=age,income or 'x=f*'. Repeatable."),
+    ] = None,
     select: Annotated[
         list[str] | None, Option(metavar="OUTPUT", help="An output to write. Repeatable. Default: all.")
     ] = None,
@@ -51,7 +57,9 @@ def command(
         raise OptionError(f'"{address}" is one argument too many; several files of data go in one folder')
     compiling: dict[str, Any] = {"threads": threads, "precision": precision, "keep_f32": keep_f32, "backend": backend}
     compiling |= {"strict": strict, "padding": padding}
-    predictor = Predictor(source, outputs=select, keep=keep, pool=pool, batch_size=batch_size, **compiling)
+    predictor = Predictor(
+        source, columns=_columns(maps or []), outputs=select, keep=keep, pool=pool, batch_size=batch_size, **compiling
+    )
     cluster = (address or "local") if ray else None
     with progress("starting") as report:
         summary = run(predictor, data, output, part_rows=part_rows, ray=cluster, workers=workers, progress=report)
@@ -59,8 +67,23 @@ def command(
     if json:
         print_json(asdict(summary) | {"output": output})
         return
+    if summary.skipped:
+        more = f" and {len(summary.skipped) - 3:,} more" if summary.skipped[3:] else ""
+        print(f"Skipped files that are not part of the table: {', '.join(summary.skipped[:3])}{more}.")
+    if summary.first_error:
+        print(f"The rows set aside are in {output / '_rejected'}. The first: {summary.first_error}")
     resumed = f"; an earlier run had done {summary.resumed:,}" if summary.resumed else ""
-    written, took = summary.rows - summary.rejected, format_seconds(summary.seconds)
-    print(f"Wrote {written:,} of {summary.rows:,} rows to {output} in {took}{resumed}.")
-    if summary.rejected:
-        print(f"Set {summary.rejected:,} aside, with the reasons, in {output / '_rejected'}.")
+    counts = f"Read {summary.rows:,} rows: scored {summary.rows - summary.rejected:,}, set aside {summary.rejected:,}"
+    print(f"{counts}. Wrote {output} in {format_seconds(summary.seconds)}{resumed}.")
+
+
+def _columns(maps: list[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for text in maps:
+        name, _, given = text.partition("=")
+        if not name or not given:
+            raise OptionError(f"--map takes INPUT=COLUMNS, as in x=age,income or 'x=f*', not \"{text}\"")
+        if name in columns:
+            raise OptionError(f'--map names the input "{name}" twice; list its columns with commas, as in {name}=a,b')
+        columns[name] = given
+    return columns

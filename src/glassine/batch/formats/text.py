@@ -1,0 +1,147 @@
+"""CSV and JSON Lines. Each is read through once at the start, to count its rows and to find any damage early."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
+
+from glassine.batch.formats.base import BLOCK_BYTES, TableFile, decompressed
+
+_DELIMITERS = ",;\t|"
+_NUMBER_WITH_COMMA = r"^\s*[-+]?[\d.]*\d,\d[\d.,]*([eE][-+]?\d+)?\s*$"
+_NOT_UTF8 = 'it is not UTF-8 text\nhint: save it as UTF-8, which Excel calls "CSV UTF-8"'
+_JSON_HINT = (
+    "each line must be one JSON object, each key must keep one type, and a missing number is null, not NaN; "
+    'pandas writes that with to_json(orient="records", lines=True)'
+)
+HEADER_HINT = "the first line must name the columns, with no title above it"
+
+_CSV_BLOCK_BYTES, _BYTES_PER_CELL = 128 << 10, 64
+"""Arrow reads dozens of blocks ahead, so they are small. But a row must fit in one."""
+
+
+class Csv(TableFile):
+    """Delimited text with a header. Every column is read as text, so keys stay as they were written."""
+
+    name = "CSV"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._delimiter, header = _header(path)
+        self._block_bytes = max(_CSV_BLOCK_BYTES, _BYTES_PER_CELL * len(header))
+        self._header = header
+        self.schema = pa.schema((name.strip() or f"Unnamed: {i}", pa.string()) for i, name in enumerate(header))
+        self.commas: dict[str, tuple[int, str]] = {}
+        """For each column that has one, the row and the text of its first number with a comma."""
+        while not self._scan():
+            self._block_bytes *= 8
+
+    def _scan(self) -> bool:
+        """Count the rows. Return False if one is too long for a block."""
+        self.rows, last = 0, ""
+        try:
+            for batch in filter(len, self.batches(0, [])):
+                for name, column in zip(batch.schema.names, batch.columns):
+                    if name not in self.commas and b"," in column.buffers()[2].to_pybytes():
+                        index = pc.match_substring_regex(column, _NUMBER_WITH_COMMA).index(True).as_py()
+                        if index >= 0:
+                            self.commas[name] = self.rows + index, column[index].as_py()
+                self.rows, last = self.rows + len(batch), batch.columns[-1][-1].as_py()
+        except pa.ArrowInvalid as error:
+            if "straddl" in str(error) and self._block_bytes < 64 * BLOCK_BYTES:
+                return False
+            if "UTF8" in str(error):
+                raise ValueError(_NOT_UTF8) from error
+            raise ValueError(
+                f"{error}\nhint: {HEADER_HINT}, every row needs a cell for each, and quotes must be closed"
+            ) from error
+        # Arrow lets the end of the file close a quote, which makes one cell of all the rows after it.
+        if last.endswith("\n") and last.count(self._delimiter) >= len(self._header) - 1 and last.count("\n") > 1:
+            raise ValueError(f"a quote in the last cell of row {self.rows:,} is never closed")
+        return True
+
+    def batches(self, first: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yield every row."""
+        with decompressed(self.path) as file:
+            for batch in pyarrow.csv.open_csv(
+                file,
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=self._block_bytes),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._header, pa.string())),
+            ):
+                yield pa.RecordBatch.from_arrays(batch.columns, schema=self.schema)
+
+
+def _header(path: Path) -> tuple[str, list[str]]:
+    """Return the delimiter that splits the header into the most names, and those names."""
+    try:
+        with io.TextIOWrapper(decompressed(path), "utf-8-sig", newline="") as file:
+            text = "".join(file.readlines(BLOCK_BYTES // 16)).lstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(_NOT_UTF8) from error
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark
+        raise ValueError(_NOT_UTF8)
+    if not text:
+        raise ValueError("it is empty")
+    splits = [(each, next(csv.reader(io.StringIO(text, newline=""), delimiter=each))) for each in _DELIMITERS]
+    # The wrong delimiter may cut through a quoted name, which leaves its quotes behind.
+    return max(splits, key=lambda split: (len(split[1]) > 1, not any('"' in name for name in split[1]), len(split[1])))
+
+
+class JsonLines(TableFile):
+    """An object on each line. The types are those that fit the whole file, not only its start."""
+
+    name = "JSON Lines"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.schema, self.rows = pa.schema([]), 0
+        for table in self._tables(None):
+            found = pa.schema((field.name, _exact_type(table[field.name])) for field in table.schema)
+            self.schema = pa.unify_schemas([self.schema, found], promote_options="permissive")
+            self.rows += len(table)
+
+    def batches(self, first: int, columns: list[str]) -> Iterator[pa.Table]:
+        """Yield every row."""
+        return self._tables(self.schema)
+
+    def _tables(self, schema: pa.Schema | None) -> Iterator[pa.Table]:
+        line = 1
+        with io.BufferedReader(decompressed(self.path)) as file:
+            while lines := file.readlines(BLOCK_BYTES):
+                block = b"".join(lines)
+                try:
+                    block.decode()
+                    yield pyarrow.json.read_json(
+                        pa.BufferReader(block),
+                        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+                        pyarrow.json.ParseOptions(explicit_schema=schema),
+                    )
+                except UnicodeDecodeError as error:
+                    raise ValueError("it is not UTF-8 text") from error
+                except pa.ArrowInvalid as error:
+                    raise ValueError(f"{error} (from line {line:,} on)\nhint: {_JSON_HINT}") from error
+                line += len(lines)
+
+
+def _exact_type(column: pa.ChunkedArray) -> pa.DataType:
+    """Return a type that keeps a column as it was written. Arrow would round unsigned 64-bit keys to floats."""
+    is_huge = column.type == pa.float64() and 2**63 <= pc.max(column).as_py() <= 2**64
+    if is_huge and pc.all(pc.equal(pc.floor(pc.abs(column)), column)).as_py():
+        return pa.decimal128(20)
+    return _dates_as_text(column.type)
+
+
+def _dates_as_text(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_dates_as_text(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _dates_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_timestamp(kind) else kind
