@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from glassine.dtypes import boolean, f32, f64, i32
+from glassine.dtypes import f32, f64, i32
 from glassine.jit.control import variable, when
 from glassine.jit.emitter import emitter
-from glassine.jit.numbers import Number, Operand, at_least, clamp, llvm_type, mangled, number, select, unify, vector
+from glassine.jit.numbers import Number, Operand, at_least, clamp, llvm_type, number, select, unify, vector
 
 INFINITY = float("inf")
 _LOG2_E = 1.4426950408889634
@@ -41,14 +41,6 @@ def library(name: str, *operands: Operand) -> Number:
     symbol, kind = name + "f" * (first.dtype is f32), llvm_type(first.dtype)
     calls = (emitter().intrinsic(symbol, kind, [x.lane(lane).ir for x in numbers]) for lane in range(first.width))
     return vector([Number(result, first.dtype) for result in calls])
-
-
-def any_lane(x: Number) -> Number:
-    """Say whether any element of a boolean vector is true, by one test of the whole mask."""
-    if x.width == 1:
-        return x
-    name = f"llvm.vector.reduce.or.{mangled(boolean, x.width)}"
-    return Number(emitter().intrinsic(name, llvm_type(boolean), [x.ir]), boolean)
 
 
 def sqrt(x: Number) -> Number:

@@ -208,7 +208,10 @@ class Number:
 
     def any(self) -> Number:
         """Say whether any element of a boolean vector is true."""
-        return self.fold(lambda a, b: a | b)
+        if self.width == 1:
+            return self
+        name = f"llvm.vector.reduce.or.{mangled(boolean, self.width)}"
+        return Number(emitter().intrinsic(name, llvm_type(boolean), [self.ir]), boolean)
 
 
 def number(value: Any, dtype: DType | None = None) -> Number:

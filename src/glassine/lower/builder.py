@@ -88,6 +88,11 @@ class Builder(Operands):
         """Return storage that this step writes, and that lasts for the later steps of the node."""
         return self._slots.tensor(self._write(self._add("stash", Slot(TensorType(dtype, shape)))))
 
+    def reread(self, *stashed: Tensor) -> None:
+        """Make what an earlier step of the node stashed an input of this step, which keeps it alive."""
+        for tensor in stashed:
+            self._read(tensor.base)
+
     def constant(self, array: np.ndarray, name: str = "") -> Tensor:
         """Return a new constant of the plan's."""
         array = np.require(array, requirements=["C", "A"])

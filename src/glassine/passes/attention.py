@@ -12,9 +12,7 @@ from glassine.dtypes import f32
 from glassine.ir import Node, Op, Value, composite
 from glassine.ir.op import INTERNAL
 from glassine.ops import Add, And, Div, IsNaN, MatMul, Mul, Not, Reshape, Softmax, Transpose, Where
-from glassine.passes.folding import precompute_constants
 from glassine.passes.heads import RepeatedHeads, repeat_heads, swap_last
-from glassine.passes.upsampling import convolve_before_upsampling
 from glassine.rewrite import rule
 
 
@@ -147,7 +145,3 @@ def _comes_from_product(value: Value, depth: int = 6) -> bool:
     if not value.has_one_use or depth == 0 or node.op not in (MatMul, Add, Mul, Div, Where):
         return False
     return node.op is MatMul or any(_comes_from_product(operand, depth - 1) for operand in _operands(node))
-
-
-ATTENTION = precompute_constants + transpose_batched_matrices + fuse_attention + convolve_before_upsampling
-"""The rules that run last in a compile, unless it is strict."""

@@ -7,19 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from glassine.dtypes import f32
-from glassine.jit import (
-    Lanes,
-    Number,
-    Tensor,
-    accumulator,
-    at_least,
-    at_most,
-    lanes,
-    loop,
-    number,
-    scratch,
-    target,
-)
+from glassine.jit import Lanes, Number, Tensor, accumulator, at_least, at_most, lanes, loop, number, scratch, target
 from glassine.jit.control import forever, variable, when
 
 _VANISHING = 90.0

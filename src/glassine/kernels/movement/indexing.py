@@ -10,7 +10,6 @@ from typing import Any
 from glassine.dims import Dim
 from glassine.dtypes import boolean, i64
 from glassine.jit import In, Number, Out, Tensor, fail_if, kernel, lanes, select, when
-from glassine.jit.math import any_lane
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.reduction.reduce import COMBINE
 from glassine.kernels.traversal import Position, nested, spans
@@ -31,7 +30,7 @@ class Lookup:
         """Return how many elements into the data the indices `at` lead. A negative one counts from the end."""
         index = self.indices[at].to(i64)
         outside = (index < -self.size) | (index >= self.size)
-        with when(any_lane(outside)):
+        with when(outside.any()):
             culprit = select(outside, index, -(2**63)).max()
             message = f"index {{}} is out of range for axis {self.axis}, which has size {{}}"
             fail_if(outside.any(), message, culprit, self.size)

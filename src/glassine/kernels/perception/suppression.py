@@ -26,7 +26,7 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.control import Lanes, forever
-from glassine.jit.math import INFINITY, any_lane
+from glassine.jit.math import INFINITY
 from glassine.jit.numbers import rounded
 from glassine.kernels.reduction.sorting import Ranking, key_type, sort_key, threshold
 from glassine.kernels.traversal import nested
@@ -61,8 +61,8 @@ def _is_suppressed(box: list[Number], kept: Tensor, count: Number, overlap: Numb
         a, b = (at_least(at_most(kept[i + 2, j], box[i + 2]) - at_least(kept[i, j], box[i]), 0.0) for i in range(2))
         shared, areas = rounded(a * b), kept[4, j] + box[4]
         # The division decides, but only where the same test without one, and with a margin, may hold.
-        with when(any_lane(shared * ((1.0 + overlap) * 1.001) > areas * overlap) | (overlap < 0.0)):
-            found.set(any_lane(shared / (areas - shared) > overlap))
+        with when((shared * ((1.0 + overlap) * 1.001) > areas * overlap).any() | (overlap < 0.0)):
+            found.set((shared / (areas - shared) > overlap).any())
             leave(found)
     return found.snapshot()
 

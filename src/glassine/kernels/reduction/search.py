@@ -25,7 +25,6 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.control import accumulator, forever
-from glassine.jit.math import any_lane
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.reduction.reduce import COMBINE, neutral
 from glassine.kernels.reduction.sorting import Ranking, key_type, sort_key, threshold
@@ -90,7 +89,7 @@ def top(x: In, values: Out, indices: Out, largest: bool) -> None:
             heap.sink((sort_key(source[place], largest), place), place, k)
         for j in lanes(width - k):
             # Most vectors hold nothing that beats the root.
-            with when(any_lane((sort_key(source[j + k], largest) > heap.keys[0]) & j.mask)):
+            with when(((sort_key(source[j + k], largest) > heap.keys[0]) & j.mask).any()):
                 for i in loop(j.start + k, j.start + k + (j.width if j.count is None else j.count)):
                     key = sort_key(source[i], largest)
                     with when(key > heap.keys[0]):

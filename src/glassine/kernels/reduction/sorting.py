@@ -7,7 +7,6 @@ from glassine.dims import Dim
 from glassine.dtypes import DType, i32, i64, u32, u64
 from glassine.jit import Number, Tensor, accumulator, branch, lanes, loop, number, scratch, select, variable, when
 from glassine.jit.control import forever
-from glassine.jit.math import any_lane
 from glassine.jit.numbers import Index
 
 _FEW = 48
@@ -79,7 +78,7 @@ class Ranking:
         """Hold the `keys` from `least` to `most` with their positions, and return how many there are."""
         count, held, indices = variable(0), self.keys, self.indices
         for j in lanes(keys.shape[0]):
-            with when(any_lane((keys[j] >= least) & (keys[j] <= most) & j.mask)):
+            with when(((keys[j] >= least) & (keys[j] <= most) & j.mask).any()):
                 for i in loop(j.start, j.start + (j.width if j.count is None else j.count)):
                     held[count] = key = keys[i]
                     indices[count] = i

@@ -18,17 +18,9 @@ from glassine.kernels.matmul.formats.blockwise import Blockwise, are_short, fiel
 from glassine.kernels.quantization.tables import Table, gather_blocks
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    candidate,
-    dense,
-)
+from glassine.lower.candidate import Candidate, Offer, candidate, dense
 from glassine.lower.native.matmul import multiply
-from glassine.lower.obstacles import (
-    first_obstacle,
-    not_f32,
-)
+from glassine.lower.obstacles import first_obstacle, not_f32
 from glassine.lower.weights import array_of, is_constant
 from glassine.ops.nn.microsoft_quantized import GatherBlockQuantized, MatMulNBits
 

@@ -17,14 +17,8 @@ from glassine.ir.interpret import call_kernel
 from glassine.jit import Kernel, Tensor, direct
 from glassine.jit.launch import Address, Launch
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-    dense,
-)
-from glassine.lower.obstacles import (
-    data_dependent,
-    not_computable,
-)
+from glassine.lower.candidate import candidate, dense
+from glassine.lower.obstacles import data_dependent, not_computable
 
 
 def _launch(node: Node, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Launch:

@@ -12,18 +12,10 @@ from glassine.kernels.elementwise.maps import evaluate
 from glassine.kernels.traversal import LARGE, memory_order
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Function,
-    Offer,
-    Order,
-)
+from glassine.lower.candidate import Candidate, Function, Offer, Order
 from glassine.lower.layout import Operands
 from glassine.lower.native import rounded  # noqa: F401 (it defines an operator of `FUNCTIONS`)
-from glassine.lower.obstacles import (
-    first_obstacle,
-    not_computable,
-)
+from glassine.lower.obstacles import first_obstacle, not_computable
 
 
 def function_of(node: Node) -> Function:

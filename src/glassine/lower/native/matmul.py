@@ -23,17 +23,10 @@ from glassine.kernels.matmul.rows import Matrix, per_word
 from glassine.kernels.movement.copy import copy
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    Order,
-    dense,
-)
+from glassine.lower.candidate import Candidate, Offer, Order, dense
 from glassine.lower.layout import Operands
 from glassine.lower.native.rounded import Bfloat16MatMul
-from glassine.lower.obstacles import (
-    is_empty,
-)
+from glassine.lower.obstacles import is_empty
 from glassine.lower.operators import ByteMatMul
 from glassine.lower.promise import weights_need_plain_sums
 from glassine.lower.weights import is_constant, memory_of

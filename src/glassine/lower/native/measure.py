@@ -23,10 +23,7 @@ from glassine.kernels.elementwise.generate import split_signs
 from glassine.kernels.elementwise.maps import write_sizes
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-)
+from glassine.lower.candidate import Candidate, Offer
 from glassine.ops.common import elements
 
 _PORTS = {

@@ -14,12 +14,7 @@ from glassine.kernels.matmul.formats.int8 import Int8
 from glassine.kernels.quantization.centered import pack_columns, stage_rows
 from glassine.kernels.quantization.dynamic import find_ranges, pieces, quantize_rows, quantize_to_range
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Order,
-    candidate,
-    dense,
-    like_input,
-)
+from glassine.lower.candidate import Order, candidate, dense, like_input
 from glassine.lower.layout import Operands
 from glassine.lower.native.attention.groups import by_group
 from glassine.lower.native.matmul import multiply, with_slack

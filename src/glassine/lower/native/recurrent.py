@@ -19,14 +19,9 @@ from glassine.kernels.matmul.tile import ROWS
 from glassine.kernels.movement.copy import copy
 from glassine.kernels.recurrent import ACTIVATIONS, Cell, parts_of_units, recur
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-    dense,
-)
+from glassine.lower.candidate import candidate, dense
 from glassine.lower.native.matmul import multiply
-from glassine.lower.obstacles import (
-    not_f32,
-)
+from glassine.lower.obstacles import not_f32
 from glassine.lower.weights import is_constant
 from glassine.ops.nn.recurrent import cell_activations
 

@@ -27,24 +27,12 @@ from glassine.kernels.reduction.reduce import spread_nan
 from glassine.kernels.traversal import Fibres, memory_order
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    Order,
-    channels_last,
-    dense,
-)
+from glassine.lower.candidate import Candidate, Offer, Order, channels_last, dense
 from glassine.lower.layout import Operands
 from glassine.lower.native.convolution.problem import unusual_weights
 from glassine.lower.native.elementwise import function_of
 from glassine.lower.native.matmul import as_matrices
-from glassine.lower.obstacles import (
-    Obstacle,
-    first_obstacle,
-    is_empty,
-    not_f32,
-    ports,
-)
+from glassine.lower.obstacles import Obstacle, first_obstacle, is_empty, not_f32, ports
 from glassine.lower.onednn.calls import bound
 from glassine.lower.onednn.kernels import Operand, onednn_convolution, onednn_images, onednn_rows
 from glassine.lower.onednn.post_ops import RELU, Link, chain, is_per_column, primitive_for, remainder

@@ -34,12 +34,17 @@ from glassine.lower.rewrites.sizes import count_as_range, freeze, infer_and_guar
 from glassine.lower.settings import Settings
 from glassine.onednn.library import library
 from glassine.passes import FUSE, SIMPLIFY, optimize_in_place
-from glassine.passes.attention import ATTENTION
+from glassine.passes.attention import fuse_attention, transpose_batched_matrices
 from glassine.passes.exactness import sensitive_origins
+from glassine.passes.folding import precompute_constants
 from glassine.passes.quantize import quantizer
+from glassine.passes.upsampling import convolve_before_upsampling
 from glassine.passes.weights import fold_pad_into_conv
 from glassine.rewrite import Report, RuleSet, drive, rule
 from glassine.rewrite.rules import Rule
+
+_REASSOCIATIONS = precompute_constants + transpose_batched_matrices + fuse_attention + convolve_before_upsampling
+"""The rules that run once sizes are settled, unless the compile is strict."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def rewrite(source: Graph, settings: Settings) -> Rewritten:
             result = _simplified(source, context, own, False)
         result.reports.append(Report(journal=freeze(result.graph, is_native)))
     if not settings.strict:
-        result.reports.append(drive(result.graph, ATTENTION, reinfer=False))
+        result.reports.append(drive(result.graph, _REASSOCIATIONS, reinfer=False))
     with compiling_for(settings.target):
         result = _without_unread_rows(result, is_native)
     if settings.backend != "onednn":  # it wants its operands dense

@@ -15,16 +15,9 @@ from glassine.jit import Tensor
 from glassine.kernels.attention.decoding import Rotary, Texts, attend_to_cache, extend_cache
 from glassine.kernels.movement.copy import copy, fill
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-    view,
-)
+from glassine.lower.candidate import candidate, view
 from glassine.lower.layout import Operands
-from glassine.lower.obstacles import (
-    data_dependent,
-    not_f32,
-    ports,
-)
+from glassine.lower.obstacles import data_dependent, not_f32, ports
 from glassine.lower.operators import Append, AttendInPlace, Filled
 from glassine.ops.nn.checks import known_elements
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention

@@ -15,17 +15,11 @@ from glassine.kernels.attention.heads import Bfloat16Head
 from glassine.kernels.attention.tiles import attention_on_tiles
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    Order,
-)
+from glassine.lower.candidate import Candidate, Offer, Order
 from glassine.lower.layout import Operands
 from glassine.lower.native.attention.groups import launch_attention
 from glassine.lower.native.attention.packed import PackedAttention, emit_packed
-from glassine.lower.obstacles import (
-    not_f32,
-)
+from glassine.lower.obstacles import not_f32
 from glassine.passes.attention import FusedAttention
 
 _MASKS = 3, 4

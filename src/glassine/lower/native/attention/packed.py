@@ -19,7 +19,6 @@ from glassine.kernels.attention.spans import Packing, find_spans, index_spans
 from glassine.kernels.movement.copy import copy
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import candidate
-from glassine.lower.native.reduction.search import reread
 from glassine.passes.attention import FusedAttention
 
 
@@ -99,6 +98,6 @@ def spans(node: Node, builder: Builder) -> None:
     found, total = builder.stash(i64, kept.shape[0], 3), builder.stash(i64, 1)
     builder.launch(find_spans.launch(kept, builder.input(1), found, total))
     builder.bind(node.symbols, total, "spans of real tokens")
-    reread(builder, found)
+    builder.reread(found)
     builder.launch(index_spans.launch(found, builder.output(0).viewed_as(node.output.shape[1], 2), builder.output(2)))
     builder.launch(copy(found, builder.output(1)))

@@ -10,18 +10,13 @@ from glassine.dtypes import DType, f32, u8, u16
 from glassine.ir import Node
 from glassine.kernels.matmul.formats import FORMATS
 from glassine.lower.auction import Context
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-)
+from glassine.lower.candidate import Candidate, Offer
 from glassine.lower.native.convolution.direct import offer_gemm
 from glassine.lower.native.convolution.problem import Convolution, unusual_weights
 from glassine.lower.native.convolution.sliding import expanded, offer_depthwise, offer_direct
 from glassine.lower.native.convolution.winograd import offer_winograd
 from glassine.lower.native.rounded import Bfloat16Conv
-from glassine.lower.obstacles import (
-    not_f32,
-)
+from glassine.lower.obstacles import not_f32
 from glassine.lower.operators import ByteConv
 
 Algorithm = Callable[[Convolution, Context], Offer | str]

@@ -16,12 +16,7 @@ from glassine.kernels.matmul.gemm import launch_product
 from glassine.kernels.matmul.rows import per_word
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Offer,
-    Order,
-    channels_last,
-    contiguous_channels,
-)
+from glassine.lower.candidate import Offer, Order, channels_last, contiguous_channels
 from glassine.lower.layout import Operands
 from glassine.lower.native.convolution.problem import Convolution
 from glassine.lower.native.matmul import Weights, in_whole_words, multiply, offer_product

@@ -17,9 +17,7 @@ from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.movement.copy import copy, fill
 from glassine.kernels.movement.transpose import interleave_bytes
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    channels_last,
-)
+from glassine.lower.candidate import channels_last
 from glassine.lower.native.matmul import with_slack
 from glassine.ops.nn.window import Window, sliding_window
 

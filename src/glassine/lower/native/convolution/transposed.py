@@ -23,17 +23,10 @@ from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.movement.copy import copy_through
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    channels_last,
-)
+from glassine.lower.candidate import Candidate, Offer, channels_last
 from glassine.lower.native.convolution.algorithms import ALGORITHMS
 from glassine.lower.native.convolution.problem import Convolution, unusual_weights
-from glassine.lower.obstacles import (
-    first_obstacle,
-    not_f32,
-)
+from glassine.lower.obstacles import first_obstacle, not_f32
 from glassine.lower.weights import array_of, is_constant
 from glassine.ops.nn.window import Window, transposed_window
 

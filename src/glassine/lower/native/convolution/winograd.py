@@ -17,11 +17,7 @@ from glassine.kernels.matmul.format import BYTES_PER_CYCLE, Product
 from glassine.kernels.matmul.rows import WORD, per_word
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Offer,
-    channels_last,
-    contiguous_channels,
-)
+from glassine.lower.candidate import Offer, channels_last, contiguous_channels
 from glassine.lower.native.convolution.problem import Convolution
 from glassine.lower.promise import weights_need_plain_sums
 from glassine.lower.weights import array_of, is_constant

@@ -14,19 +14,9 @@ from glassine.kernels.movement.padding import pad
 from glassine.kernels.traversal import coalesce_around, memory_order
 from glassine.lower.auction import Context
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Candidate,
-    Offer,
-    Order,
-    candidate,
-    like_input,
-)
+from glassine.lower.candidate import Candidate, Offer, Order, candidate, like_input
 from glassine.lower.layout import Operands
-from glassine.lower.obstacles import (
-    data_dependent,
-    is_empty,
-    not_movable,
-)
+from glassine.lower.obstacles import data_dependent, is_empty, not_movable
 from glassine.lower.slots import same_memory
 from glassine.ops.movement import pad_amounts
 

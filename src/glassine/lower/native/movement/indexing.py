@@ -17,10 +17,7 @@ from glassine.kernels.traversal import memory_order
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import Order, candidate, like_input
 from glassine.lower.layout import Operands
-from glassine.lower.obstacles import (
-    not_computable,
-    not_movable,
-)
+from glassine.lower.obstacles import not_computable, not_movable
 from glassine.ops.common import replaced
 
 Addressing = tuple[Tensor, list[Lookup]]

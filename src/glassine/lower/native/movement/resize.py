@@ -25,15 +25,8 @@ from glassine.kernels.movement.resize import (
 )
 from glassine.kernels.traversal import coalesce_around, memory_order
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-    like_input,
-)
-from glassine.lower.obstacles import (
-    data_dependent,
-    not_computable,
-    not_movable,
-)
+from glassine.lower.candidate import candidate, like_input
+from glassine.lower.obstacles import data_dependent, not_computable, not_movable
 from glassine.ops.nn.resize import PIXEL_CENTRES, ROUNDS_UP_ABOVE, axis_scales, picks_in_float32, stored_scales
 
 _MOST_READS = 16

@@ -14,16 +14,9 @@ from glassine.dims import Dim
 from glassine.dtypes import boolean
 from glassine.ir import Node
 from glassine.jit import Tensor
-from glassine.lower.candidate import (
-    Order,
-    dense,
-    view,
-)
+from glassine.lower.candidate import Order, dense, view
 from glassine.lower.layout import Operands
-from glassine.lower.obstacles import (
-    data_dependent,
-    not_movable,
-)
+from glassine.lower.obstacles import data_dependent, not_movable
 from glassine.lower.operators import Kept
 from glassine.ops.common import replaced
 from glassine.ops.movement import slice_ranges

@@ -13,7 +13,6 @@ from glassine.lower.builder import Builder
 from glassine.lower.candidate import Order, candidate, channels_last, contiguous_channels, dense
 from glassine.lower.layout import Operands
 from glassine.lower.native.perception.obstacles import not_floats
-from glassine.lower.native.reduction.search import reread
 
 
 def _listed_settings(node: Node) -> str | None:
@@ -34,7 +33,7 @@ def _suppress(node: Node, builder: Builder) -> None:
     builder.launch(suppress.launch(boxes, scores, limit, iou, floor, chosen, counts, centred))
     builder.launch(add_counts.launch(counts, total))
     builder.bind(node.symbols, total, "greedy suppression")
-    reread(builder, chosen, counts)
+    builder.reread(chosen, counts)
     builder.launch(list_boxes.launch(chosen, counts, builder.output()))
     builder.describe("list of boxes")
 

@@ -6,15 +6,8 @@ from glassine import dims, ops
 from glassine.ir import Node
 from glassine.kernels.reduction.pooling import Slide, pool
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    candidate,
-    channels_last,
-    contiguous_channels,
-)
-from glassine.lower.obstacles import (
-    extra_outputs,
-    not_computable,
-)
+from glassine.lower.candidate import candidate, channels_last, contiguous_channels
+from glassine.lower.obstacles import extra_outputs, not_computable
 from glassine.ops.nn.window import sliding_window
 
 

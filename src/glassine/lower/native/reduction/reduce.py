@@ -15,16 +15,9 @@ from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.reduction.reduce import accumulate, log_softmax, reduce, reduce_pieces, softmax, standardize
 from glassine.kernels.traversal import Fibres, memory_order
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Order,
-    candidate,
-    like_input,
-)
+from glassine.lower.candidate import Order, candidate, like_input
 from glassine.lower.layout import Operands
-from glassine.lower.obstacles import (
-    extra_outputs,
-    not_computable,
-)
+from glassine.lower.obstacles import extra_outputs, not_computable
 from glassine.ops.reduce import reduced_axes
 
 _HOW = {ops.ReduceSum: "add", ops.ReduceMean: "add", ops.ReduceProd: "mul", ops.ReduceMax: "max", ops.ReduceMin: "min"}

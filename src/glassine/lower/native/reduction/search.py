@@ -15,19 +15,11 @@ from glassine.kernels.movement.indexing import gather
 from glassine.kernels.reduction.search import count_nonzero, group_slices, locate, nonzero, top, top_by_sorting
 from glassine.kernels.traversal import LARGE, Fibres, memory_order
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import (
-    Order,
-    candidate,
-    dense,
-)
+from glassine.lower.candidate import Order, candidate, dense
 from glassine.lower.layout import Operands
 from glassine.lower.native.movement.indexing import by_slices, launch_gather, order_of_slices
 from glassine.lower.native.reduction.reduce import kept_only, reduced_destination, reduced_order
-from glassine.lower.obstacles import (
-    data_dependent,
-    not_computable,
-    not_movable,
-)
+from glassine.lower.obstacles import data_dependent, not_computable, not_movable
 
 _HEAP_MOST, _HEAP_RATIO = 4, 500
 """A heap selects up to this many elements, or one in this many, faster than a sort. Timed on rows of 64 to 10⁶."""
@@ -74,7 +66,7 @@ def _unique(node: Node, builder: Builder) -> None:
     count = builder.stash(i64, 1)
     builder.launch(group_slices.launch(slices, groups, firsts, sizes, count, bool(node.attributes["sorted"])))
     builder.bind(node.symbols, count, "radix sort")
-    reread(builder, groups, firsts, sizes)
+    builder.reread(groups, firsts, sizes)
     y = builder.output()
     firsts, sizes = (each.sliced(0, 0, y.shape[axis]) for each in (firsts, sizes))
     source, lookups = by_slices(x, firsts, y.shape, axis)
@@ -82,12 +74,6 @@ def _unique(node: Node, builder: Builder) -> None:
     for port, result in enumerate((firsts, groups, sizes)[: len(node.outputs) - 1], 1):
         builder.launch(copy(result, builder.output(port)))
     builder.describe("gather")
-
-
-def reread(builder: Builder, *stashed: Tensor) -> None:
-    """Make what an earlier step of the node stashed an input of the present step, which keeps it alive."""
-    for tensor in stashed:
-        builder._read(tensor.base)
 
 
 def _count(x: Tensor, node: Node, builder: Builder) -> None:
