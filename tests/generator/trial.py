@@ -96,6 +96,7 @@ def _mixed_samples(case, model, results):
                 x[0] = odd
             rest = rows(model.run(changed), slice(1, None))
             yield from _changes("a sample depends on another", rest, rows(found, slice(1, None)), share)
-        alone = model.run(rows(feed, slice(-1, None)))
-        yield from _changes("a sample depends on the size of its batch", alone, rows(found, slice(-1, None)), share)
+        if not any(step.kind == "onednn" for step in model.plan.walk()):  # it picks its kernels by size
+            alone = model.run(rows(feed, slice(-1, None)))
+            yield from _changes("a sample depends on the size of its batch", alone, rows(found, slice(-1, None)), share)
         yield from _changes("a result depends on the number of threads", other.run(feed), found, share)

@@ -20,7 +20,7 @@ KEPT = 512
 
 # All that code may call. Anything else is refused at link time, where a missing symbol would otherwise crash later.
 _ANGLES = ("sin", "cos", "sincos", "asin", "acos", "atan")
-_MATH = (*_ANGLES, "pow", "fmod", "exp", "exp2", "log", "tanh", "erf", "floor", "ceil", "trunc", "rint")
+_MATH = (*_ANGLES, "pow", "fmod", "exp", "exp2", "log", "tanh", "erf", "erfc", "floor", "ceil", "trunc", "rint")
 _IMPORTS = ("memcpy", "memmove", "memset", "getentropy", *_MATH, *(f"{name}f" for name in _MATH))
 
 _lock = threading.RLock()
