@@ -29,11 +29,23 @@ def fed(kind, table, **options):
 
 @pytest.mark.parametrize(
     ("given", "row"),
-    [("f*", [2, 10, 1]), ("f1, f2,f10", [1, 2, 10]), (["a,b", "f1*"], [7, 10, 1]), ("pair,f1", [8, 9, 1])],
+    [
+        ("f*", [2, 10, 1]),
+        ("f1, f2,f10", [1, 2, 10]),
+        (["a,b", "f1*"], [7, 10, 1]),
+        ("pair,f1", [8, 9, 1]),
+        ("PAIR,F2*", [8, 9, 2]),
+    ],
 )
 def test_columns_are_gathered_in_order(given, row):
     table = {"f2": [2.0], "f10": [10], "a,b": ["7"], "f1": [True], "pair": [[8, 9]]}
     assert fed(f32["n", 3], table, columns={"x": given}) == [row]
+
+
+def test_letter_case_counts_only_where_it_tells_columns_apart():
+    assert fed(f32["n"], {"X": [1]}) == fed(f32["n"], {"X": [2], "x": [1]}) == [1]
+    with pytest.raises(InputError, match='no column "age"'):
+        fed(f32["n", "k"], {"Age": [1], "AGE": [2]}, columns={"x": "age"})
 
 
 def test_gathered_columns_fill_a_fixed_shape():
@@ -69,7 +81,11 @@ def test_a_mistake_in_the_columns_is_named(columns, error, words):
         (f32, [2**24 + 1, None], [2**24, NAN]),
         (f32, [Decimal("0.10"), None], [np.float32(0.1), NAN]),
         (f32, [None, None], [NAN, NAN]),
-        (f32, [" 1.5", "", "#N/A", "inf", "1e999", "1_0"], [1.5, NAN, NAN, np.inf, "not fit", "not a number"]),
+        (
+            f32,
+            ["\N{MINUS SIGN}1.5", "", "#N/A", "inf", "1e999", "1_0"],
+            [-1.5, NAN, NAN, np.inf, "not fit", "not a number"],
+        ),
         (f32, np.array(["2024-01-01"], "datetime64[D]"), ["holds date32"]),
         (f16, [1, 70000], [1, "does not fit f16"]),
         (i64, [3.0, 0.5, NAN, None, 2.0**63], [3, "not fit", "not fit", "null", "not fit"]),

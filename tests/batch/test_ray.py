@@ -1,5 +1,6 @@
 """A real local Ray. It probes the network by itself, so it runs only in a namespace that has nothing but loopback."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -79,8 +80,9 @@ def test_a_job_loses_no_row_when_one_of_two_workers_is_killed(isolated, corpus, 
 
 
 def test_the_command_starts_a_ray_of_its_own(isolated, corpus, tmp_path):
-    words = "batch", corpus.model, corpus.data, "-o", tmp_path / "out", "--pool", "mean", "--part-rows", 64
-    assert isolated("-m", "glassine", *words, "--ray", "--workers", 1).startswith(
-        "Read 200 rows: scored 200, set aside 0."
-    )
+    lines = (json.dumps({"id": f"row {index}", "ids": row}) for index, row in enumerate(corpus.tokens))
+    (data := tmp_path / "data.jsonl").write_text("\n".join(lines))
+    words = "batch", corpus.model, data, "-o", tmp_path / "out", "--map", "tokens=ids", "--pool", "mean"
+    printed = isolated("-m", "glassine", *words, "--part-rows", 64, "--ray", "--workers", 1)
+    assert printed.startswith("Read 200 rows: scored 200, set aside 0.")
     corpus.assert_embedded(tmp_path / "out")

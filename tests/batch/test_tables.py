@@ -183,9 +183,9 @@ def test_a_folder_gives_every_file_and_its_partitions(score):
         "year=2024/shop=007/000000_0": {"a": [1], "b": [2]},
         "year=2025/shop=a%20b/part.PARQUET": {"b": [4.5], "a": [3.0], "note": ["new"]},
         "year=__HIVE_DEFAULT_PARTITION__/shop=1/x.parq": {"a": [5], "b": [6]},
-        "README.md": "notes", "info.json": "{}", "_SUCCESS": "", ".hidden/x.parquet": {"a": [0], "b": [0]},
+        "README.md": "notes", "info.csv": "a,b", "_SUCCESS": "", ".hidden/x.parquet": {"a": [0], "b": [0]},
     })  # fmt: skip
-    assert summary.skipped == ("README.md", "info.json")
+    assert summary.skipped == ("README.md", "info.csv")
     assert found == {
         "year": [2024, 2025, None], "shop": ["007", "a b", "1"], "note": [None, "new", None],
         "y": [[-1, -2], [-3, -4.5], [-5, -6]],
@@ -221,6 +221,7 @@ def test_a_job_is_not_finished_with_other_columns_or_partitions(score, negate, t
         "id,a,b\n007,1,2\nNA,3.5,4",
         "\n\nid, a , b\r007, 1 , 2\r\rNA,+3.5,4e0\r",
         '"id";"a";"b"\n"007";"1";"2"\n"NA";"3.5";"4"\n',
+        "id,A,B\n007,1,2\n   \nNA,3.5,4\n",
         "id|a|b\n007|TRUE|2\nNA|3.5|4\n",
     ],
 )
@@ -238,6 +239,35 @@ def test_bad_csv_rows_are_set_aside(score, tmp_path):
     assert (found["id"], summary.first_error) == (["1"], 'column "a" holds "12 kg", which is not a number')
     reasons = pq.read_table(tmp_path / "out" / "_rejected")["_error"].to_pylist()
     assert reasons[1:] == ["the row is empty", 'column "a" holds 1e+39, which does not fit f32']
+
+
+def test_an_empty_row_is_set_aside_in_a_partition(score):
+    summary, found = score({"k=1/d.csv": "id,a,b\n1,1,2\n,,\n", "k=2/d.csv": "a,b\n,\n3,4\n"})
+    assert (summary.rejected, found) == (2, {"id": ["1", None], "k": [1, 2], "y": [[-1, -2], [-3, -4]]})
+
+
+def test_a_first_row_is_not_taken_for_a_header(negate, tmp_path):
+    def rows(text, pattern):
+        (data := tmp_path / "d.csv").write_text(text)
+        return run(Predictor(negate._order.source, columns={"x": pattern}), data, tmp_path / f"{len(pattern)}").rows
+
+    with pytest.raises(InputError, match="a row and not a header"):
+        rows("1.5,-2e3\n3,4\n", "*")
+    assert rows("0,1\n3,4\n", "*") == rows("400.5,401\n3,4\n", "?*") == 1
+
+
+@pytest.mark.parametrize("last", [{"f1": 1, "f2": 2}, {"f0": 0, "f1": 1, "f2": 2}])
+def test_a_pattern_keeps_the_order_of_json_objects_that_leave_out_nulls(last, tmp_path):
+    (data := tmp_path / "d.jsonl").write_text("\n".join(map(json.dumps, [{"f2": 2}, {"f0": 0, "f1": 1}, last])))
+    run(Predictor(ir.trace(lambda x: {"y": -x}, x=f32["n", 3]), columns={"x": "f*"}), data, tmp_path / "out")
+    found = pq.read_table(tmp_path / "out")["y"].to_pylist()
+    np.testing.assert_array_equal(found[:2], [[np.nan, np.nan, -2], [0, -1, np.nan]])
+
+
+def test_the_nan_that_python_writes_in_json_is_a_missing_number(score):
+    found = score({"d.jsonl": json.dumps({"id": 'a "NaN" \\', "a": np.nan, "b": 2})})[1]
+    assert found["id"] == ['a "NaN" \\']
+    np.testing.assert_array_equal(found["y"], [[np.nan, -2]])
 
 
 def test_json_types_fit_the_whole_file_and_keys_stay_as_written(score, monkeypatch):
@@ -258,7 +288,10 @@ def test_json_types_fit_the_whole_file_and_keys_stay_as_written(score, monkeypat
         ({"d.csv": "Sales\na,b\n1,2\n"}, "no title above it"),
         ({"d.csv": "Sales,,\nid,a,b\n0,1,2\n"}, "no title above it"),
         ({"d.csv": "a,b\n1,2\n3\n"}, "Expected 2 columns, got 1"),
-        ({"d.csv": 'a,b,c\n1,2,"x\n3,4,y\n5,6,z\n'}, "never closed"),
+        ({"d.csv": 'a,b,c\n1,2,"x\n3,4,y\n5,6,z\n'}, "line 2 is not closed"),
+        ({"d.csv": 'a,b,c\n1,2,x\n3,4,"y\n5,6,z'}, "line 3 is not closed"),
+        ({"d.tsv": 'a\tc\tb\n1\t"Hi\t2\n3\ty\t4\n5\ta 5" nail\t6\n'}, "line 2 is not closed"),
+        ({"d.csv": b"a,b\n" + b"1,2\n" * 30_000 + b"\xe9,2\n"}, "not UTF-8"),
         ({"d.csv": "a,b,a\n1,2,3\n"}, 'two columns named "a"'),
         ({"d.csv": "a,b,c\n1,2,é\n".encode("cp1252")}, "not UTF-8"),
         ({"d.csv": "a,b\n1,2\n".encode("utf-16")}, "not UTF-8"),
@@ -267,7 +300,7 @@ def test_json_types_fit_the_whole_file_and_keys_stay_as_written(score, monkeypat
         ({"d.csv.gz": gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-12]}, "cannot read"),
         ({"d.json": '[{"a": 1, "b": 2}]'}, "one JSON object"),
         ({"d.jsonl": '{"a": 1, "b": 2}\n{"a": "x", "b": 2}'}, "changed from number to string"),
-        ({"1.csv": "a,b\n1,2\n", "2.parquet": {"a": [1], "b": [2]}}, "one format"),
+        ({"1.csv": "a,b\n1,2\n", "2.jsonl": '{"a": 1, "b": 2}'}, "one format"),
         ({"1.csv": "a,b\n1,2\n", "2.csv": "a,B\n1,2\n"}, '2.csv has no column "b"'),
         ({"1.parquet": {"a": [1], "b": [2]}, "2.parquet": ""}, "cannot read .*2.parquet"),
         ({"1.parquet": {"a": [1], "b": [2]}, "2.parquet": {"a": ["x"], "b": [2]}}, "differ in their types"),

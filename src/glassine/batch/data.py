@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import fs
 
-from glassine.batch.formats import Csv, Npz, TableFile, format_of, reading, suffix_of
+from glassine.batch.formats import Csv, Npz, Parquet, TableFile, format_of, reading, suffix_of
 from glassine.batch.keys import Key, implied_keys
 from glassine.errors import InputError
 
@@ -52,7 +52,7 @@ class Data:
 
 
 def open_data(path: Path, *, as_first_release: bool = False) -> Data:
-    """Open a file, or a folder of files of one format.
+    """Open a file, or a folder of files of one format. Beside Parquet files, all others are skipped.
 
     `as_first_release` reads what version 0.1.0 read, to finish its jobs: only `*.parquet`, and no implied columns.
     """
@@ -64,6 +64,7 @@ def open_data(path: Path, *, as_first_release: bool = False) -> Data:
     if path.is_dir():
         formats = {file: reader for file, reader in formats.items() if reader is not Npz}
         formats = {file: reader for file, reader in formats.items() if suffix_of(file) not in _NOTES} or formats
+        formats = {file: reader for file, reader in formats.items() if reader is Parquet} or formats
         if as_first_release:
             formats = {file: formats[file] for file in sorted(path.rglob("*.parquet")) if file in formats} or formats
         if not formats:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -136,9 +137,20 @@ def _arrange(predictor: Predictor, table: Data) -> Layout:
         if table.is_csv and sum(name.startswith("Unnamed: ") for name in table.schema.names) > len(table.schema) // 3:
             raise InputError(f"{error}\nhint: {HEADER_HINT}") from error
         raise
+    if table.is_csv and "*" in predictor._columns.values() and _look_like_data(table.schema.names):
+        raise InputError(
+            f"the first line of {table.files[0].path} holds numbers, so it seems to be a row and not a header\n"
+            "hint: add a line of names above it; or if those are the names, match them with '?*' in place of '*'"
+        )
     numbers = [name for key, kind in layout.inputs.items() if kind.dtype is not string for name in layout.feeds[key]]
     table.require([name for names in layout.feeds.values() for name in names], numbers)
     return layout
+
+
+def _look_like_data(names: list[str]) -> bool:
+    """Say whether most names are numbers, other than the 0, 1, 2 that pandas gives to columns with no names."""
+    numbers = [name for name in names if re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", name)]
+    return 2 * len(numbers) > len(names) and numbers != list(map(str, range(len(numbers))))
 
 
 def _plan(predictor: Predictor, layout: Layout, table: Data, parts: Parts, part_rows: int | None) -> Job:

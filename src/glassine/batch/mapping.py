@@ -40,9 +40,9 @@ def feeding(
 ) -> dict[str, list[str]]:
     """Return the columns of each input, in order: those that `given` names, or else the column of its own name."""
     names = dict.fromkeys(table.column_names)
-    feeds = {name: _matching(given[name], names) if name in given else [name] for name in inputs}
+    feeds = {name: _matching(given[name], names) if name in given else _named(name, names) for name in inputs}
     for name, kind in inputs.items():
-        if name not in given and name not in names:
+        if not feeds[name]:
             used = {column for columns in feeds.values() for column in columns}
             free = table.select([column for column in names if column not in used])
             raise InputError(
@@ -73,12 +73,20 @@ def carrying(
     return carried
 
 
+def _named(name: str, names: Mapping[str, None]) -> list[str]:
+    """Return the column of this name, or else the only one that differs from it in letter case, or else none."""
+    found = [name] if name in names else [column for column in names if column.casefold() == name.casefold()]
+    return found if len(found) == 1 else []
+
+
 def _matching(given: str | list[str], names: Mapping[str, None]) -> list[str]:
     if isinstance(given, str):
         given = [given] if given in names else [x if x in names else x.strip() for x in given.split(",")]
     columns = []
     for item in given:
-        found = [item] if item in names else [name for name in names if fnmatchcase(name, item)]
+        found = _named(item, names) or [name for name in names if fnmatchcase(name, item)]
+        if not found and any(wildcard in item for wildcard in "*?["):
+            found = [name for name in names if fnmatchcase(name.casefold(), item.casefold())]
         if not found:
             raise _absent(item, list(names))
         columns += found
@@ -103,16 +111,15 @@ def _width(kind: TensorType) -> int | None:
 
 def _advice(name: str, kind: TensorType, free: pa.Table) -> str:
     """Return the flag to type, with the columns filled in where the table leaves little doubt."""
-    guess = next(_guesses(name, kind, free), None)
+    guess = next(_guesses(kind, free), None)
     if guess is None:
         return f"name its columns in order, with --map {name}=A,B,C or --map '{name}=PATTERN*' (in Python, columns=)"
     flag = shlex.quote(f"{name}={guess}")
     return f'if these are its columns, in order, add --map {flag} (in Python, columns={{"{name}": "{guess}"}})'
 
 
-def _guesses(name: str, kind: TensorType, free: pa.Table) -> Iterator[str]:
+def _guesses(kind: TensorType, free: pa.Table) -> Iterator[str]:
     names, width = free.column_names, _width(kind)
-    yield from (column for column in names if column.casefold() == name.casefold())
     scalars = [column for column in names if is_scalar(free[column].type)]
     if width != 1 and len(lists := [column for column in names if column not in scalars]) == 1:
         yield lists[0]

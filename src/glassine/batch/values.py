@@ -19,6 +19,8 @@ Problems = dict[int, str]
 
 _MISSING = pa.array([*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>", "\\N"], pa.large_string())
 _BOOLEANS = {"true": 1, "false": 0}
+_FOR_DECIMAL = str.maketrans({"\N{MINUS SIGN}": "-", "_": "?"})
+"""`Decimal` refuses the typographic minus, and would read "1_0" as 10."""
 
 
 def convert(values: pa.Array, dtype: DType) -> tuple[np.ndarray, Problems]:
@@ -79,7 +81,7 @@ def _parse(texts: pa.Array, dtype: DType) -> tuple[np.ndarray, Problems]:
     array, problems = np.zeros(len(texts), wide), {}
     for index, text in enumerate(texts.fill_null("0").to_pylist()):
         try:
-            number = Decimal(_BOOLEANS.get(text.lower(), text.replace("_", "?")))
+            number = Decimal(_BOOLEANS.get(text.lower(), text.translate(_FOR_DECIMAL)))
             rounded = float(number)
         except (InvalidOperation, ValueError):
             problems[index] = f'holds "{text[:40]}", which is not a number'

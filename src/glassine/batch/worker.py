@@ -38,6 +38,7 @@ class Worker:
         if not job.parts.is_claimed():
             raise OptionError(f"a worker cannot see {job.parts.folder}; write to storage that all workers share")
         self._job, self._reader = job, Reader(job.data, job.columns)
+        self._implied = {name for keys in job.data.keys for name in keys}
 
     def make(self, index: int) -> None:
         """Write one part, and set its bad rows aside."""
@@ -46,8 +47,9 @@ class Worker:
         table = job.predictor(rows)
         errors = table[ERROR]
         if job.data.is_csv and job.carried:  # spreadsheets leave rows of nothing but delimiters
-            is_empty = functools.reduce(pc.and_, (pc.equal(column.cast(pa.string()), "") for column in rows.columns))
-            errors = pc.if_else(is_empty.fill_null(False), "the row is empty", errors)
+            cells = [rows[name] for name in job.columns if name not in self._implied]
+            is_empty = functools.reduce(pc.and_, (pc.equal(column.fill_null(""), "") for column in cells), True)
+            errors = pc.if_else(is_empty, "the row is empty", errors) if cells else errors
         names = [_free_name(table.column_names) if name == ROW else name for name in table.column_names]
         table = table.rename_columns(names).drop_columns(ERROR)
         table = table.add_column(0, ROW, pa.array(np.arange(start, start + len(table), dtype=np.int64)))

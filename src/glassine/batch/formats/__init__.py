@@ -9,7 +9,7 @@ from glassine.batch.formats.base import TableFile, reading, suffix_of
 from glassine.batch.formats.npz import Npz
 from glassine.batch.formats.text import Csv, JsonLines
 
-__all__ = ["Csv", "Npz", "TableFile", "format_of", "reading", "suffix_of"]
+__all__ = ["Csv", "Npz", "Parquet", "TableFile", "format_of", "reading", "suffix_of"]
 
 _BY_MAGIC: dict[bytes, type[TableFile]] = {
     b"PAR1": Parquet,

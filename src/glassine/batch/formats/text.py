@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,13 +23,15 @@ _DELIMITERS = ",;\t|"
 _NUMBER_WITH_COMMA = r"^\s*[-+]?[\d.]*\d,\d[\d.,]*([eE][-+]?\d+)?\s*$"
 _NOT_UTF8 = 'it is not UTF-8 text\nhint: save it as UTF-8, which Excel calls "CSV UTF-8"'
 _JSON_HINT = (
-    "each line must be one JSON object, each key must keep one type, and a missing number is null, not NaN; "
+    "each line must be one JSON object with no comma after it, each key must keep one type, and numbers are finite; "
     'pandas writes that with to_json(orient="records", lines=True)'
 )
+_STRING_OR_NAN = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*)*")|NaN')
 HEADER_HINT = "the first line must name the columns, with no title above it"
 
 _CSV_BLOCK_BYTES, _BYTES_PER_CELL = 128 << 10, 64
 """Arrow reads dozens of blocks ahead, so they are small. But a row must fit in one."""
+_LONGEST_CELL = 2**31 - 1
 
 
 class Csv(TableFile):
@@ -45,15 +52,17 @@ class Csv(TableFile):
 
     def _scan(self) -> bool:
         """Count the rows. Return False if one is too long for a block."""
-        self.rows, last = 0, ""
+        self.rows, has_line_breaks = 0, False
         try:
             for batch in filter(len, self.batches(0, [])):
                 for name, column in zip(batch.schema.names, batch.columns):
-                    if name not in self.commas and b"," in column.buffers()[2].to_pybytes():
+                    text = column.buffers()[2].to_pybytes()
+                    has_line_breaks |= b"\n" in text or b"\r" in text
+                    if name not in self.commas and b"," in text:
                         index = pc.match_substring_regex(column, _NUMBER_WITH_COMMA).index(True).as_py()
                         if index >= 0:
                             self.commas[name] = self.rows + index, column[index].as_py()
-                self.rows, last = self.rows + len(batch), batch.columns[-1][-1].as_py()
+                self.rows += len(batch)
         except pa.ArrowInvalid as error:
             if "straddl" in str(error) and self._block_bytes < 64 * BLOCK_BYTES:
                 return False
@@ -62,10 +71,24 @@ class Csv(TableFile):
             raise ValueError(
                 f"{error}\nhint: {HEADER_HINT}, every row needs a cell for each, and quotes must be closed"
             ) from error
-        # Arrow lets the end of the file close a quote, which makes one cell of all the rows after it.
-        if last.endswith("\n") and last.count(self._delimiter) >= len(self._header) - 1 and last.count("\n") > 1:
-            raise ValueError(f"a quote in the last cell of row {self.rows:,} is never closed")
+        if has_line_breaks:
+            self._check_quotes()
         return True
+
+    def _check_quotes(self) -> None:
+        """Refuse a quote that is never closed. Arrow would take the rows after it for the text of one cell."""
+        limit, line = csv.field_size_limit(_LONGEST_CELL), 1
+        try:
+            with _text(self.path) as file:
+                for _ in (rows := csv.reader(file, delimiter=self._delimiter, strict=True)):
+                    line = rows.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"a quote in the row at line {line:,} is not closed at the end of its cell\n"
+                'hint: a cell that holds a quote must be in quotes, with that quote doubled, as in "5"" nail"'
+            ) from error
+        finally:
+            csv.field_size_limit(limit)
 
     def batches(self, first: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Yield every row."""
@@ -73,16 +96,26 @@ class Csv(TableFile):
             for batch in pyarrow.csv.open_csv(
                 file,
                 pyarrow.csv.ReadOptions(use_threads=False, block_size=self._block_bytes),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self._header, pa.string())),
             ):
                 yield pa.RecordBatch.from_arrays(batch.columns, schema=self.schema)
 
 
+def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
+def _text(path: Path) -> io.TextIOWrapper:
+    return io.TextIOWrapper(decompressed(path), "utf-8-sig", newline="")
+
+
 def _header(path: Path) -> tuple[str, list[str]]:
     """Return the delimiter that splits the header into the most names, and those names."""
     try:
-        with io.TextIOWrapper(decompressed(path), "utf-8-sig", newline="") as file:
+        with _text(path) as file:
             text = "".join(file.readlines(BLOCK_BYTES // 16)).lstrip("\r\n")
     except UnicodeDecodeError as error:
         raise ValueError(_NOT_UTF8) from error
@@ -107,6 +140,22 @@ class JsonLines(TableFile):
             found = pa.schema((field.name, _exact_type(table[field.name])) for field in table.schema)
             self.schema = pa.unify_schemas([self.schema, found], promote_options="permissive")
             self.rows += len(table)
+        self.schema = pa.schema(map(self.schema.field, self._key_order()))
+
+    def _key_order(self) -> list[str]:
+        """Return the keys in the order that the objects agree on, or else in the order of their first appearance.
+
+        The two differ where the first objects lack some keys, as when Spark leaves out nulls.
+        """
+        before: dict[str, dict[str, None]] = {name: {} for name in self.schema.names}
+        with _text(self.path) as file, suppress(CycleError, json.JSONDecodeError):  # Arrow lets objects span lines
+            for keys in (json.loads(line) or {} for line in file if line.strip()):
+                if len(keys) == len(before):
+                    return list(keys)
+                for left, right in pairwise(keys):
+                    before[right][left] = None
+            return list(TopologicalSorter(before).static_order())
+        return list(before)
 
     def batches(self, first: int, columns: list[str]) -> Iterator[pa.Table]:
         """Yield every row."""
@@ -117,6 +166,8 @@ class JsonLines(TableFile):
         with io.BufferedReader(decompressed(self.path)) as file:
             while lines := file.readlines(BLOCK_BYTES):
                 block = b"".join(lines)
+                if b"NaN" in block:  # which is not JSON, but is what Python writes for a missing number
+                    block = _STRING_OR_NAN.sub(lambda match: match[1] or b"null", block)
                 try:
                     block.decode()
                     yield pyarrow.json.read_json(
