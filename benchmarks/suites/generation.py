@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.engines import Engine
-from benchmarks.judge import Verdict, relative_error
+from benchmarks.judge import QUANTIZED_MARGIN, Verdict, relative_error
 from benchmarks.race import admitted, alternating
 from benchmarks.sources import ROOT, ModelFile, from_optimum, quantized_by_optimum
 from benchmarks.suites import Settings
@@ -21,9 +21,9 @@ from benchmarks.table import Column, Table, ratio_column
 from benchmarks.worker import EngineError
 
 TOKENS = 32
-SPEED, ERROR = "speed", "error"
-TOLERANCES = {"f32": 1e-4, "int8": 0.1}
-"""Of the first token's logits. In dynamic int8, a last bit that differs moves a rounding, and later layers follow."""
+SPEED, ERROR, PEERS_ERROR = "speed", "error", "onnxruntime's error"
+TOLERANCE = 1e-4
+"""Of the first token's logits in f32. In int8 both engines are compared with the f32 model, as in the other suites."""
 
 _LAUNCHERS = {"glassine": ["-m", "glassine.ort"], "onnxruntime": []}
 _SETTLING_SECONDS = 0.2
@@ -31,11 +31,11 @@ _SETTLING_SECONDS = 0.2
 
 
 class Case(NamedTuple):
-    """An export, its precision, and the tokens of its prompt if it takes text."""
+    """An export, the tokens of its prompt if it takes text, and the f32 export that it was quantised from."""
 
     model: ModelFile
-    precision: str
     prompt: int
+    unquantized: ModelFile | None = None
 
 
 def _cases() -> Iterator[tuple[str, Case]]:
@@ -47,8 +47,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
         ("smollm2-770", smollm2, 770),
         ("whisper-tiny", from_optimum("optimum-whisper-tiny", "openai/whisper-tiny", speech), 0),
     ):
-        yield name, Case(model, "f32", prompt)
-        yield f"{name}-int8", Case(quantized_by_optimum(f"{model.name}-int8", model), "int8", prompt)
+        yield name, Case(model, prompt)
+        yield f"{name}-int8", Case(quantized_by_optimum(f"{model.name}-int8", model), prompt, model)
 
 
 CASES = dict(_cases())
@@ -58,29 +58,38 @@ GENERATION_ROWS = tuple(CASES)
 def generation(settings: Settings) -> list[Table]:
     """Unchanged optimum generate on ONNX Runtime and on glassine.ort. Needs the extra `integration`."""
     ours, theirs = engines = [Engine(name, settings.threads) for name in _LAUNCHERS]
+    errors = [Column(heading, "{:.1e}".format) for heading in (ERROR, PEERS_ERROR)]
     table = Table(
         f"Inside the runtime while optimum generates {TOKENS} tokens, ms, {settings.conditions}",
-        [Column(ours.label), Column(theirs.label), ratio_column(SPEED), Column(ERROR, "{:.1e}".format)],
+        [Column(ours.label), Column(theirs.label), ratio_column(SPEED), *errors],
         corner="Model",
     )
     for row in settings.only or CASES:
         with table.row(row), ExitStack() as processes:
             generators = {each.label: processes.enter_context(_serving(CASES[row], each)) for each in engines}
-            verdict = _judge(CASES[row], *(generate() for generate in generators.values()))
+            found, peer = (generate() for generate in generators.values())
+            verdict, peers_error = _judge(CASES[row], found, peer, theirs)
             for engine in alternating(engines, settings.rounds):
                 time.sleep(_SETTLING_SECONDS)
                 table.put_least(row, engine.label, 1e3 * generators[engine.label]()["seconds"])
             table.put(row, ERROR, verdict.error)
+            table.put(row, PEERS_ERROR, peers_error)
             if admitted(table, row, ours, verdict):
                 table.put_ratio(row, SPEED, table.number(row, theirs.label), table.number(row, ours.label))
     return [table]
 
 
-def _judge(case: Case, found: dict[str, Any], expected: dict[str, Any]) -> Verdict:
-    error = relative_error([np.array(found["logits"])], [np.array(expected["logits"])])
-    if case.precision == "f32" and found["tokens"] != expected["tokens"]:
-        return Verdict(error, "its tokens are not ONNX Runtime's")
-    return Verdict(error, "" if error <= TOLERANCES[case.precision] else f"its error is {error:.1e}")
+def _judge(case: Case, found: dict[str, Any], peers: dict[str, Any], peer: Engine) -> tuple[Verdict, float]:
+    """Judge our answer by the peer's in f32, and return the error of the peer's own answer too."""
+    exact = peers
+    if case.unquantized:
+        with _serving(Case(case.unquantized, case.prompt), peer) as generate:
+            exact = generate()
+    ours, theirs = (relative_error([np.array(x["logits"])], [np.array(exact["logits"])]) for x in (found, peers))
+    if not case.unquantized and found["tokens"] != exact["tokens"]:
+        return Verdict(ours, "its tokens are not ONNX Runtime's"), theirs
+    is_close = ours <= (QUANTIZED_MARGIN * theirs if case.unquantized else TOLERANCE)
+    return Verdict(ours, "" if is_close else f"its error is {ours:.1e}"), theirs
 
 
 @contextmanager

@@ -20,6 +20,18 @@ def test_products_are_right_at_every_row_count(each_target, depth, columns):
     check(lambda x: x @ weights(depth, columns), ROWS, x=f32["m", depth])
 
 
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+@pytest.mark.parametrize(("depth", "columns"), [(800, 512), (900, 581), (3000, 336)])
+def test_few_rows_against_streamed_weights_give_the_bits_of_many(each_target, precision, depth, columns):
+    w, bias, x, z = weights(depth, columns), weights(columns), weights(7, depth, seed=2), weights(7, columns, seed=3)
+    graph = trace(lambda x, z: Relu(x @ w + bias) + z, x=f32["m", depth], z=f32["m", columns])
+    model = glassine.compile(graph, precision=precision, threads=2)
+    many = model.run({"x": x, "z": z})["y"]
+    assert_close(many, np.maximum(x @ w + bias, 0) + z, 2e-5 if precision == "f32" else 2e-2)
+    for rows in range(4):
+        assert np.array_equal(model.run({"x": x[:rows], "z": z[:rows]})["y"], many[:rows])
+
+
 PAIRS = pytest.mark.skipif(not target().has_spare_adders, reason="this CPU does not pair products")
 
 

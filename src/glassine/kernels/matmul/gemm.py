@@ -2,18 +2,21 @@
 
 A task is a block of rows, which stays in L2, against a group of panels. While it runs, the next group is prefetched,
 so weights can stream from main memory at no cost. Each tile goes through the output's formula while it is in L1.
+
+One or two rows only wait for memory. Their task is a *bundle* of groups, whose panels are read side by side and are
+not prefetched: two cores of a Zen 3 read four streams so at up to 45 GB/s, and one prefetched stream at 29.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.jit import Tensor, at_most, kernel, lanes, loop, parallel, scratch, target, when
+from glassine.jit import Tensor, at_most, kernel, lanes, loop, number, parallel, scratch, select, target, when
 from glassine.jit.launch import Launch
 from glassine.jit.numbers import Index
 from glassine.jit.sharing import pieces, planned_threads
@@ -32,6 +35,8 @@ _TYPICAL = 256
 _TYPICAL_ROWS = 16, 128, 1024
 _LEAST_ROWS = 8
 """Threads share out the rows of a group of panels in blocks of at least so many."""
+_FEW_ROWS = 2
+"""With more rows, the sums of several panels do not fit in the registers."""
 _REREADING = 0.1
 """What a task pays for bringing in its rows, in panels."""
 
@@ -46,9 +51,11 @@ class Blocking:
     streams: bool
     """Whether the weights are too large to stay in L2."""
     least_rows: int
+    is_even: bool
+    """Whether the last group has as many columns as the others."""
 
     @staticmethod
-    def of(a: Rows, b: Packed, batch: Sequence[Dim], all_rows: Dim) -> Blocking:
+    def of(a: Rows, b: Packed, batch: Sequence[Dim], all_rows: Dim, columns: Dim) -> Blocking:
         """Fit a product to the target's cache, and to the threads."""
         (panels, depth, pitch), form, budget = b.panels.shape[-3:], b.format, b.format.budget()
         panel_bytes = max(dims.estimate(depth * pitch, _TYPICAL), 1) * WORD
@@ -67,7 +74,10 @@ class Blocking:
         rows = min(max(fitting, budget.rows[0]), budget.rows[1]) if streams else budget.resident_rows
         height = dims.round_up(rows, form.height)
         sizes = dict.fromkeys(dims.ceildiv(count, more) for more in range(groups, count + 1))
-        choices = [Blocking(height, size, pass_depth, streams, max(_LEAST_ROWS, form.granule)) for size in sizes]
+        least = max(_LEAST_ROWS, form.granule)
+        choices = [
+            Blocking(height, size, pass_depth, streams, least, columns % (size * b.width) == 0) for size in sizes
+        ]
         matrices, cases = dims.estimate(dims.prod(batch), 1), [all_rows] if isinstance(all_rows, int) else _TYPICAL_ROWS
         if planned_threads() == 1 or all_rows == 0:
             return choices[0]
@@ -77,6 +87,12 @@ class Blocking:
         """Return the number of blocks of rows, and of groups of panels."""
         groups = dims.ceildiv(panels, self.panels)
         return pieces(rows, self.rows, self.least_rows, (*batch, groups)), groups
+
+    def bundle(self, b: Packed, batch: Sequence[Dim]) -> int:
+        """Return how many groups a task of few rows takes: what fills the tile, if each thread still has two tasks."""
+        groups = dims.estimate(dims.prod(batch), 1) * dims.estimate(b.panels.shape[-3], _TYPICAL) // self.panels
+        most = min(b.format.together(1, b.width) // self.panels, groups // (2 * planned_threads()))
+        return max(most, 1) if self.streams else 1
 
     def _makespan(self, matrices: int, rows: int, panels: int) -> float:
         """Return the work of the busiest thread. A block pays for fetching its weights as for `least_rows` more."""
@@ -95,35 +111,42 @@ def launch_product(a: Rows, b: Packed, y: Destination) -> Launch:
 def gemm(a: Rows, b: Packed, y: Destination) -> None:
     """y[..., row, :] = a[..., row, :] @ b[...]."""
     *batch, rows, columns = y.shape
-    (panels, depth, pitch), form, most = b.panels.shape[-3:], b.format, Blocking.of(a, b, batch, rows)
-    (blocks, groups), span = most.tasks(batch, rows, panels), most.panels * b.width
+    (panels, depth, pitch), form, most = b.panels.shape[-3:], b.format, Blocking.of(a, b, batch, rows, columns)
+    widest, span = most.bundle(b, batch), most.panels * b.width
+    bundle = 1 + (widest - 1) * dims.minimum(dims.maximum(_FEW_ROWS + 1 - rows, 0), 1)
+    blocks, groups = most.tasks(batch, rows, panels)
     staged = memo()
-    sums = scratch(form.sums, form.height + (0 if most.depth == depth else most.rows), span)
+    sums = scratch(form.sums, form.height + (0 if most.depth == depth else most.rows), widest * span)
     read, stage = a.reader(most.rows, y.shape), form.stage(a, b, most.rows, most.depth)
     height = dims.ceildiv(rows, dims.maximum(blocks, 1))
     cost = form.cycles(height, most.panels * depth * pitch) + height * span * y.cycles // target().lanes
     fetching = most.panels * depth * pitch * WORD // (math.ceil(BYTES_PER_CYCLE) if most.streams else _RESIDENT_RATE)
-    cost = dims.maximum(cost, fetching)  # a few rows wait for their weights
+    cost = bundle * dims.maximum(cost, fetching)  # a few rows wait for their weights
 
     with stage.running(rows):
-        for *outer, block, group in parallel(*batch, blocks, groups, cost=cost):
+        for *outer, block, task in parallel(*batch, blocks, dims.ceildiv(groups, bundle), cost=cost):
             first, count = split(rows, blocks, block, form.granule)
             cut = read(tuple(outer), first, count)
             with when_new(staged, (*outer, block), (*batch, blocks)):
                 stage.fill(cut, count)
-            used = most.panels if panels % most.panels == 0 else at_most(panels - group * most.panels, most.panels)
-            filled = columns if groups == 1 else span if columns % span == 0 else at_most(columns - group * span, span)
-            out = y[tuple(outer)].sliced(0, first, count).sliced(1, group * span, filled)
-            _task(
-                stage, cut, b.panels[tuple(outer)].sliced(0, group * most.panels, used), sums, out, group * span, most
-            )
+            weights = b.panels[tuple(outer)].sliced(0, *_part(panels, bundle * most.panels, task))
+            column, filled = _part(columns, bundle * span, task)
+            out = y[tuple(outer)].sliced(0, first, count).sliced(1, column, filled)
+            _task(stage, cut, weights, sums, out, column, most, bundle)
+
+
+def _part(total: Dim, size: Dim, index: Index) -> tuple[Index, Index]:
+    """Return the start and the length of one part of `total`. The length is fixed if it can be."""
+    if dims.ceildiv(total, size) == 1:
+        return index * size, total
+    return index * size, size if total % size == 0 else at_most(total - index * size, size)
 
 
 def _task(
-    stage: Stage, cut: Cut, panels: Tensor, sums: Tensor, out: Destination, column: Index, most: Blocking
+    stage: Stage, cut: Cut, panels: Tensor, sums: Tensor, out: Destination, column: Index, most: Blocking, bundle: Dim
 ) -> None:
-    """Multiply a block of rows by a group of panels, which begins at `column`."""
-    (count, filled), (used, depth, _), form, width = out.y.shape, panels.shape, stage.b.format, stage.b.width
+    """Multiply a block of rows by a bundle of groups of panels, which begins at `column`."""
+    count, (used, depth, _), form, width = out.y.shape[0], panels.shape, stage.b.format, stage.b.width
     one_pass, tiles = most.depth == depth, (count + form.height - 1) // form.height
     for start in loop(1) if one_pass else loop(0, depth, most.depth):
         length = depth if one_pass else at_most(depth - start, most.depth)
@@ -136,13 +159,25 @@ def _task(
             ahead = (
                 Prefetch.share(following, tile, tiles, used * length, width) if most.streams else Prefetch(following)
             )
+            ahead = ahead if bundle == 1 else ahead._replace(pace=select(number(bundle) == 1, ahead.pace, 0))
             by_panel = Tensor(c.base, c.dtype, (used, form.height, width), (width, c.strides[0], 1), c.offset)
             stage.multiply(cut, Work(row, height, start, weights, by_panel, ahead))
             with when(is_last):
-                for i in loop(height):
-                    finish = stage.finish(row + i, column)
-                    for j in lanes(filled, width=(4 if out.y.dtype.itemsize == 1 else 2) * target().lanes):
-                        out[row + i, j] = finish(c[i, j], j)
+                for first, filled in _groups(out.y.shape[1], most.panels * width, bundle, most.is_even):
+                    totals, results = c.sliced(1, first, filled), out.sliced(1, first, filled)
+                    for i in loop(height):
+                        finish = stage.finish(row + i, column + first)
+                        for j in lanes(filled, width=(4 if out.y.dtype.itemsize == 1 else 2) * target().lanes):
+                            results[row + i, j] = finish(totals[i, j], j)
+
+
+def _groups(filled: Index, span: int, bundle: Dim, is_even: bool) -> Iterator[tuple[Index, Index]]:
+    """Loop over the groups of a task, giving their columns. A fixed length spares the formula its masked tail."""
+    if bundle == 1:
+        yield 0, filled
+        return
+    for first in loop(0, filled, span):
+        yield first, span if is_even else at_most(filled - first, span)
 
 
 def _prefetch_formula(out: Destination, row: Any, height: Index) -> None:

@@ -88,6 +88,11 @@ class Tile:
         """The rows of a full tile."""
         return ROWS
 
+    def together(self, rows: int, width: int) -> int:
+        """Return how many panels of this width a tile of so many rows takes at once."""
+        spans = self.spans_panels and width == panels.width()
+        return max(_CHAINS // (rows * width // target().lanes), 1) if spans else 1
+
     def accumulate(self, total: Number, a: Number, b: Number) -> Number:
         """Return `total` plus the products of the words of two vectors."""
         return total + a * b
@@ -171,8 +176,7 @@ def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
                 out[index] = total
 
         for height in cases(rows, range(1, kind.height + 1)):
-            spans = kind.spans_panels and width == panels.width()
-            together = max(_CHAINS // (height * width // lanes), 1) if spans else 1
+            together = kind.together(height, width)
             spanned = select(a_panel == 0, count - count % together, 0) if together > 1 else 0
             for panel in loop(0, spanned, together):
                 across(panel, together, height)
