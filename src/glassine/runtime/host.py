@@ -12,18 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassine.jit.control import call
-from glassine.jit.launch import routine
-from glassine.jit.numbers import Number
-from glassine.jit.tensor import memory
-
 IS_POSIX = os.name == "posix"
-_TICK = 100
-"""The nanoseconds in a unit of Windows's clock."""
 
 
 class Services(NamedTuple):
-    """For native code: `clock(clock_id, timespec)` reads the time as `clock_gettime` does; `pause()` yields the CPU."""
+    """For native code: `clock(clock_id, timespec)` reads the time as `clock_gettime` does; `pause()` yields the CPU.
+
+    A negative `clock_id` means Windows's clock: `clock(ticks)` counts `-clock_id` ticks a second.
+    """
 
     clock: int
     clock_id: int
@@ -37,7 +33,7 @@ def services() -> Services:
         libc = ctypes.CDLL(None)
         return Services(_address(libc.clock_gettime), time.CLOCK_MONOTONIC, _address(libc.sched_yield))
     windows = _windows()
-    return Services(_read_ticks().pin(), _address(windows.QueryInterruptTimePrecise), _address(windows.SwitchToThread))
+    return Services(_address(windows.QueryPerformanceCounter), -_ticks_per_second(), _address(windows.SwitchToThread))
 
 
 def clock() -> int:
@@ -45,8 +41,8 @@ def clock() -> int:
     if IS_POSIX:
         return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
     ticks = ctypes.c_int64()
-    _windows().QueryInterruptTimePrecise(ctypes.byref(ticks))
-    return ticks.value * _TICK
+    _windows().QueryPerformanceCounter(ctypes.byref(ticks))
+    return ticks.value * 10**9 // _ticks_per_second()
 
 
 def physical_memory() -> int:
@@ -64,10 +60,12 @@ def private_pages(size: int) -> mmap.mmap:
 
 
 def map_file(descriptor: int, size: int) -> np.ndarray:
-    """Map a file as read-only bytes, which stay valid after it is closed or removed. This needs POSIX.
+    """Map a file as read-only bytes, which stay valid after it is closed or removed.
 
-    Python's `mmap` would keep a descriptor open for each mapping. Pages are read when they are first used.
+    On POSIX, Python's `mmap` would keep a descriptor open for each mapping. Pages are read when they are first used.
     """
+    if not IS_POSIX:
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
     return np.asarray(_FileMapping(descriptor, size))
 
 
@@ -100,18 +98,16 @@ def trim_heap() -> None:
         trim(ctypes.c_size_t(0))
 
 
-@routine
-def _read_ticks(query: Number, timespec: Number) -> None:
-    """Fill a `timespec` from Windows's clock. The interpreter adds its two words up, so the second may hold it all."""
-    call(query, timespec)
-    words = memory(timespec)
-    words[1] = words[0] * _TICK
-    words[0] = 0
+@functools.cache
+def _ticks_per_second() -> int:
+    frequency = ctypes.c_int64()
+    _windows().QueryPerformanceFrequency(ctypes.byref(frequency))
+    return frequency.value
 
 
 @functools.cache
 def _windows() -> Any:
-    return ctypes.CDLL("kernelbase")
+    return ctypes.CDLL("kernel32")
 
 
 def _address(function: Any) -> int:

@@ -71,9 +71,9 @@ class Fixed(IntEnum):
     STRIDE = auto()  # from one thread's scratch to the next's
     POOL = auto()
     DISPATCH = auto()
-    CLOCK = auto()  # the C library's clock_gettime
+    CLOCK = auto()  # this and the next two are `host.Services`
     CLOCK_ID = auto()
-    YIELD = auto()  # and its sched_yield
+    YIELD = auto()
 
 
 class Frame(IntEnum):
@@ -104,8 +104,12 @@ class Described(IntEnum):
 
 def now(registers: Tensor, timespec: Number) -> Number:
     """Read the monotonic clock, in nanoseconds, through the two words at `timespec`."""
-    call(registers[Fixed.CLOCK], registers[Fixed.CLOCK_ID], timespec)
-    return memory(timespec)[0] * 1_000_000_000 + memory(timespec)[1]
+    clock_id, words = registers[Fixed.CLOCK_ID], memory(timespec)
+    call(registers[Fixed.CLOCK], select(clock_id < 0, timespec, clock_id), timespec)
+    with when(clock_id < 0):  # see `host.Services`
+        ticks, per_second = words[0], -clock_id
+        words[0], words[1] = ticks // per_second, ticks % per_second * 1_000_000_000 // per_second
+    return words[0] * 1_000_000_000 + words[1]
 
 
 def cycles(launch: Tensor) -> Number:
