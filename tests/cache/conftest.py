@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from glassine.cache import toolchain
@@ -8,8 +6,6 @@ from glassine.cache import toolchain
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """A cache of the test's own, which works even if our source is edited while the tests run."""
-    if os.name != "posix":
-        pytest.skip("there is no disk cache on this system")
     monkeypatch.setenv("GLASSINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("GLASSINE_CACHE_SIZE", raising=False)
     monkeypatch.setattr(toolchain, "is_as_imported", lambda: True)

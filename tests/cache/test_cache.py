@@ -1,11 +1,14 @@
 """What the cache keeps, what makes it compile again, and what it survives."""
 
+import ctypes
 import errno
+import gc
 import importlib
 import json
 import os
 import platform
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +26,7 @@ from glassine.errors import ModelError, OptionError
 from glassine.rewrite import rule
 
 WIDE = 20_000  # columns enough for the weights to be mapped
+ON_WINDOWS = sys.platform == "win32"
 
 
 def compiled(source, **options):
@@ -274,6 +278,16 @@ def flip(position):
     return damage
 
 
+def let_everyone_write(path):
+    if not ON_WINDOWS:
+        path.chmod(0o777)
+        return
+    security, descriptor, access_list = ctypes.CDLL("advapi32"), ctypes.c_void_p(), 4
+    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse("D:(A;;FA;;;WD)", 1, ctypes.byref(descriptor), None)
+    assert security.SetFileSecurityW(str(path), access_list, descriptor)
+
+
 DAMAGES = {
     "emptied": lambda path: path.write_bytes(b""),
     "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
@@ -281,7 +295,7 @@ DAMAGES = {
     "description": flip(lambda size: 80),
     "code": flip(lambda size: 3000),
     "weights": flip(lambda size: size - 200),
-    "writable by others": lambda path: path.chmod(0o666),
+    "writable by others": let_everyone_write,
 }
 
 
@@ -299,12 +313,22 @@ def test_a_damaged_entry_is_rebuilt_silently(columns, damage, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_large_weights_are_not_checked_again_while_their_entry_is_untouched(monkeypatch):
+    glassine.compile(source := dense(columns=WIDE))
+    module, checked = importlib.import_module("glassine.cache.entries"), []
+    monkeypatch.setattr(module, "_boot", lambda: b"this boot")
+    assert is_cached(source)
+    monkeypatch.setattr(module, "_checksum", checked.append)
+    assert is_cached(source) and not checked
+
+
 def test_a_copied_cache_is_checked_and_then_used():
     glassine.compile(source := dense(columns=WIDE))
     os.utime(cache.entries()[0].path, (0, 0))
     assert is_cached(source)
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="Windows has no modes")
 def test_the_cache_is_private(path, folder):
     mask = os.umask(0)
     try:
@@ -314,9 +338,18 @@ def test_the_cache_is_private(path, folder):
     assert {found.stat().st_mode & 0o777 for found in (folder, *folder.iterdir())} == {0o700, 0o600}
 
 
+def test_entries_are_private_in_a_folder_that_is_not(path, folder):
+    folder.mkdir()
+    let_everyone_write(folder)
+    assert [is_cached(path), is_cached(path)] == [False, True]
+
+
 def test_another_users_entry_is_not_run(path, monkeypatch):
     glassine.compile(path)
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    if ON_WINDOWS:
+        monkeypatch.setattr("glassine.cache.windows._user", lambda: "S-1-5-21-1-2-3-4")
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert not is_cached(path)
 
 
@@ -390,9 +423,14 @@ def test_clearing_spares_running_models_and_the_users_own_files(folder):
     glassine.compile(source := dense(columns=WIDE))
     model = glassine.compile(source)
     (folder / "holiday.plan").write_text("mine")
-    assert cache.clear() > weights(columns=WIDE).nbytes
-    assert [found.name for found in folder.iterdir()] == ["holiday.plan"]
+    freed = cache.clear()
     assert_dense(model, columns=WIDE)
+    if ON_WINDOWS:  # which keeps a file while it is mapped
+        del model
+        gc.collect()
+        freed += cache.clear()
+    assert freed > weights(columns=WIDE).nbytes
+    assert [found.name for found in folder.iterdir()] == ["holiday.plan"]
 
 
 def test_the_command_lists_clears_and_prints_the_path(path, folder, capsys):

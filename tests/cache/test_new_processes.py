@@ -1,9 +1,7 @@
 """Starts from the cache, of a copy of the package that the tests may edit."""
 
 import os
-import platform
 import shutil
-import sys
 from pathlib import Path
 
 import onnx
@@ -44,7 +42,7 @@ def test_a_warm_start_imports_no_compiler_until_our_code_changes(start, package)
     assert "glassine.lower" in start()
     modules = start()
     assert not modules & COMPILER
-    assert "llvmlite.binding" not in modules or (sys.platform, platform.machine()) != ("linux", "x86_64")
+    assert "llvmlite.binding" not in modules
     (package / "dims.py").touch()
     assert "glassine.lower" not in start()
     with open(package / "kernels" / "gemm.py", "a") as file:

@@ -115,6 +115,7 @@ print(gc.isenabled())
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.parametrize(
     "moment",
     ["glassine.onnxio.wire", "llvmlite.binding.ffi", "compiling kernels", "its own callback", "a call into LLVM"],

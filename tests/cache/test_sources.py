@@ -1,5 +1,6 @@
 """A model goes on with the weights that it was compiled from, or says that it cannot, whatever happens to its files."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -62,6 +63,13 @@ def large(monkeypatch):
     monkeypatch.setattr(source, "_KEPT_BYTES", 0)
 
 
+def make_link(link, target):
+    with contextlib.suppress(OSError):  # Windows asks for a privilege
+        link.symlink_to(target)
+    if not link.is_symlink():  # and Wine 8 does nothing
+        pytest.skip("this system makes no symbolic links")
+
+
 def replace(old, new):
     os.replace(new, old)
 
@@ -104,10 +112,10 @@ def test_other_weights_never_reach_a_model(tmp_path, request, compile_as, start,
 def test_a_link_that_moves_to_a_model_with_other_external_data_is_noticed(tmp_path, large, compile_as, start, linked):
     paths = [export(tmp_path / name, seed, True) for seed, name in enumerate("ab")]
     targets, link = [path.parent if linked == "folder" else path for path in paths], tmp_path / "current"
-    link.symlink_to(targets[0])
+    make_link(link, targets[0])
     model = compile_as(start, link / "m.onnx" if linked == "folder" else link)
     link.unlink()
-    link.symlink_to(targets[1])
+    make_link(link, targets[1])
     with pytest.raises(ModelError, match=r"m\.data is needed again"):
         assert_general_plan_works(model)
 
@@ -156,7 +164,7 @@ def test_a_file_written_to_while_it_is_read_is_refused(tmp_path, monkeypatch, is
 
 def test_a_cached_model_may_not_link_outside_its_folder_either(tmp_path):
     glassine.compile(path := export(tmp_path / "a", 0, True))
-    path.with_name("m.data").symlink_to(path.with_name("m.data").rename(tmp_path / "elsewhere"))
+    make_link(path.with_name("m.data"), path.with_name("m.data").rename(tmp_path / "elsewhere"))
     with pytest.raises(ModelError, match="links outside the model's folder"):
         glassine.compile(path)
 

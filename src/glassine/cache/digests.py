@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from glassine.cache import files
+
+if sys.platform == "win32":
+    from glassine.cache import windows
 
 CHUNK = 1 << 22
 """Large, so that a thread that hashes seldom has to wait for the GIL."""
@@ -23,7 +27,7 @@ class Stamp(NamedTuple):
     inode: int
     modified: int
     changed: int
-    """Its ctime, which no program can set."""
+    """Its ctime, which copying and unpacking do not preserve."""
 
 
 def of_value(*parts: object) -> str:
@@ -58,15 +62,18 @@ def of_files(paths: Sequence[str | Path], root: Path | None) -> str:
 def stamp(path: str | Path) -> Stamp:
     """Return a file's present stamp."""
     status = os.stat(path)
-    return Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    changed = status.st_ctime_ns
+    if sys.platform == "win32":  # where that is the time of creation
+        changed = windows.change_time(path)
+    return Stamp(status.st_size, status.st_ino, status.st_mtime_ns, changed)
 
 
 def has_settled(changed: int, now: int) -> bool:
     """Say whether a further change to a file would get a later ctime than `changed`.
 
-    File systems count in clock ticks, or even in seconds. On Windows, ctime is the time of creation.
+    File systems count in clock ticks, or even in seconds.
     """
-    return os.name == "posix" and now - changed > (20_000_000 if changed % 1_000_000_000 else 2_000_000_000)
+    return now - changed > (20_000_000 if changed % 1_000_000_000 else 2_000_000_000)
 
 
 def _read(paths: Sequence[str | Path]) -> str:

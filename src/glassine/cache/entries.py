@@ -11,6 +11,7 @@ import contextlib
 import functools
 import os
 import struct
+import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -121,12 +122,12 @@ def write(path: Path, description: dict[str, Any], image: Image) -> None:
     if size > files.size_limit():
         return
     files.make_room(path.parent, size)
-    disk = os.statvfs(path.parent)
-    if 2 * size > disk.f_bavail * disk.f_frsize:
+    import shutil  # a warm start has no use for these
+    from concurrent.futures import ThreadPoolExecutor
+
+    if 2 * size > shutil.disk_usage(path.parent).free:
         return
     front = (bytes(_LAYOUT.size) + described + image.pickled).ljust(head.data_start, b"\0")
-    from concurrent.futures import ThreadPoolExecutor  # a warm start has no use for it
-
     with files.replacing(path) as file, ThreadPoolExecutor(1) as thread:
         checksum = thread.submit(_checksum, image.arrays.data())
         for page in _in_huge_pages([np.frombuffer(front, np.uint8), *image.arrays.data()]):
@@ -159,11 +160,11 @@ def _checksum(chunks: Iterable[Any]) -> int:
 def _seal(file: BinaryIO, head: _Head) -> None:
     moment = time.time_ns() // _MILLISECOND * _MILLISECOND + _mark(head)
     with contextlib.suppress(OSError):  # on a read-only disk, the check is made every time
-        os.utime(file.fileno(), ns=(moment, moment))
+        files.set_times(file, moment)
 
 
 def _mark(head: _Head) -> int:
-    return zlib.crc32(_boot() + _LAYOUT.pack(*head)) % _MILLISECOND
+    return zlib.crc32(_boot() + _LAYOUT.pack(*head)) * files.TICK % _MILLISECOND
 
 
 def _boot() -> bytes:
@@ -171,4 +172,5 @@ def _boot() -> bytes:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:
-        return b"%d" % ((time.time() - time.clock_gettime(time.CLOCK_MONOTONIC)) // 60)
+        uptime = time.monotonic() if sys.platform == "win32" else time.clock_gettime(time.CLOCK_MONOTONIC)
+        return b"%d" % ((time.time() - uptime) // 60)

@@ -10,12 +10,21 @@ import contextlib
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from glassine.errors import OptionError
+
+if sys.platform == "win32":
+    from glassine.cache import windows
+
+    TICK = windows.TICK
+else:
+    TICK = 1
+    """The nanoseconds in a unit of a file's times."""
 
 FOLDER_SETTING, SIZE_SETTING = "GLASSINE_CACHE", "GLASSINE_CACHE_SIZE"
 PLAN, DIGEST, PART = ".plan", ".digest", ".part"
@@ -31,18 +40,15 @@ _OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(plan|digest|part)")
 
 
 def folder() -> Path | None:
-    """Return where the cache is, or `None` if `GLASSINE_CACHE` is "off". The folder need not exist.
-
-    There is no cache on Windows: entries hold code, and only POSIX's owners and modes are trusted to keep it private.
-    """
+    """Return where the cache is, or `None` if `GLASSINE_CACHE` is "off". The folder need not exist."""
     setting = os.environ.get(FOLDER_SETTING, "")
-    if setting.lower() in ("off", "0") or not hasattr(os, "geteuid"):
+    if setting.lower() in ("off", "0"):
         return None
     if setting:
         return Path(os.path.expanduser(setting)).absolute()
     import platformdirs  # takes as long to import as a small model takes to load
 
-    return platformdirs.user_cache_path("glassine")
+    return platformdirs.user_cache_path("glassine", appauthor=False)
 
 
 def size_limit() -> int:
@@ -77,10 +83,14 @@ def listing(root: Path) -> list[tuple[Path, os.stat_result]]:
 
 
 def remove(path: Path) -> bool:
-    """Remove a file unless it is gone already, and say whether this did."""
+    """Remove a file unless it is gone already, and say whether this did. Windows keeps one that a model has mapped."""
     try:
         path.unlink()
     except FileNotFoundError:
+        return False
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
         return False
     return True
 
@@ -106,9 +116,11 @@ def create(root: Path) -> None:
 
 def open_private(path: Path) -> BinaryIO:
     """Open a file that nobody else can have written. What the cache holds is run as code."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+    if sys.platform == "win32":
+        descriptor = windows.open_existing(path)
+    else:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not _is_private(descriptor):
         os.close(descriptor)
         raise PermissionError(f"{path} is not a file of this user's alone")
     return open(descriptor, "rb", buffering=0)
@@ -119,10 +131,31 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a private file, which takes the place of `path` if the block ends well."""
     part = path.with_name(os.urandom(16).hex() + PART)
     try:
-        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(_create_private(part), "wb") as file:
             yield file
         os.replace(part, path)
     except BaseException:
         with contextlib.suppress(OSError):
             part.unlink()
         raise
+
+
+def set_times(file: BinaryIO, moment: int) -> None:
+    """Set when an open file was last read and written, in nanoseconds. It keeps multiples of `TICK`."""
+    if sys.platform == "win32":
+        windows.set_times(file.fileno(), moment)
+    else:
+        os.utime(file.fileno(), ns=(moment, moment))
+
+
+def _create_private(path: Path) -> int:
+    if sys.platform == "win32":
+        return windows.create_private(path)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _is_private(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    if sys.platform == "win32":
+        return stat.S_ISREG(status.st_mode) and windows.is_private(descriptor)
+    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022

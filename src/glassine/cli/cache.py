@@ -44,7 +44,7 @@ def clear() -> None:
 def path() -> None:
     """Print the cache's folder, which GLASSINE_CACHE sets."""
     if (folder := cache.folder()) is None:
-        raise OptionError("the cache has no folder, because GLASSINE_CACHE turns it off, or this is Windows")
+        raise OptionError("the cache has no folder, because GLASSINE_CACHE turns it off")
     print(folder)
 
 
