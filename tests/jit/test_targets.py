@@ -1,6 +1,8 @@
 """Targets by name, and what this machine runs."""
 
+import ctypes
 from dataclasses import replace
+from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import pytest
@@ -44,6 +46,24 @@ def test_the_best_target_is_one_that_runs_and_that_the_setting_allows(monkeypatc
 def test_we_find_the_features_that_llvm_finds():
     found = {name for name, present in llvm.get_host_cpu_features().items() if present and name in cpu.KNOWN}
     assert cpu.features() == {name for name in found if cpu.may_use_tiles() or not name.startswith("amx")}
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin", "win32"])
+@pytest.mark.parametrize("present", [set(), {"dotprod"}, {"dotprod", "i8mm"}], ids=["neon", "dotprod", "i8mm"])
+def test_each_system_is_asked_for_arms_features_in_its_own_words(monkeypatch, platform, present):
+    def sysctl(key, answer, *_):
+        names = {b"hw.optional.arm.FEAT_DotProd": "dotprod", b"hw.optional.arm.FEAT_I8MM": "i8mm"}
+        answer._obj.value = names.get(key) in present
+
+    def is_present(number):
+        return {43: "dotprod", 66: "i8mm"}.get(number) in present
+
+    library = SimpleNamespace(sysctlbyname=sysctl, IsProcessorFeaturePresent=is_present)
+    monkeypatch.setattr(cpu, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(cpu, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(cpu, "_auxiliary", {16: ("dotprod" in present) << 20, 26: ("i8mm" in present) << 13}.get)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    assert cpu.features.__wrapped__() == {"neon", *present}
 
 
 def test_choosing_a_target_needs_no_llvm():

@@ -1,5 +1,6 @@
 """Integer operators give exactly what their NumPy references give, on every target."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ import glassine
 from glassine import dims, ops
 from glassine.dtypes import DType, f32, i8, i32, u8
 from glassine.ir import interpret, trace
-from glassine.jit import Lanes, Tensor, kernel, target, targets
-from glassine.jit.bytes import dot, portable_dot
+from glassine.jit import Lanes, Tensor, kernel, loader, target, targets
+from glassine.jit.bytes import dot
 from glassine.jit.direct import run
+from glassine.jit.emitter import ENTRY
 from glassine.jit.launch import compiling_for
 from glassine.kernels.convolution import toom_cook
 from glassine.kernels.elementwise.formula import Destination
@@ -66,7 +68,6 @@ def dots(a, b, y):
     bytes_, words = Lanes(0, 4 * target().lanes), Lanes(0, target().lanes)
     y[0, words] = dot(y[0, words], a[bytes_], b[bytes_])
     y[1, words] = dot(y[1, words], a[bytes_] >> 1, b[bytes_], small=True)
-    y[2, words] = portable_dot(a[bytes_], b[bytes_])
 
 
 @pytest.mark.parametrize("chosen", [targets.current(), *map(targets.TARGETS.get, targets.runnable())], ids=repr)
@@ -74,23 +75,33 @@ def test_dot_products_do_not_saturate(chosen):
     chosen = replace(chosen, triple=targets.current().triple)
     arrays = {"a": draw(u8, 4 * chosen.lanes), "b": draw(i8, 4 * chosen.lanes, seed=2)}
     arrays["a"][:8], arrays["b"][:4], arrays["b"][4:8] = 255, -128, 127
-    arrays["y"] = np.full((3, chosen.lanes), 5, np.int32)
+    arrays["y"] = np.full((2, chosen.lanes), 5, np.int32)
     with compiling_for(chosen):
         launch = dots.launch(*(Tensor.dense(name, DType.of(x.dtype), x.shape) for name, x in arrays.items()))
     run(launch, arrays)
     whole, halved = ((a.astype(int) * arrays["b"]).reshape(-1, 4).sum(1) for a in (arrays["a"], arrays["a"] >> 1))
-    np.testing.assert_array_equal(arrays["y"], [whole + 5, halved + 5, whole])
+    np.testing.assert_array_equal(arrays["y"], [whole + 5, halved + 5])
 
 
-@pytest.mark.parametrize(
-    ("name", "feature"), [("neon", ""), ("neon", "dotprod"), ("neon", "i8mm"), ("avx2", "avxvnni")]
-)
-def test_the_product_compiles_for_other_cpus(name, feature):
-    baseline = targets.TARGETS[name]
-    with compiling_for(replace(baseline, features=(*baseline.features, *filter(None, [feature])))):
+def tile_for(name):
+    with compiling_for(targets.named(name)):
         a, b = Tensor.dense("a", u8, (7, 12)), Tensor.dense("b", i32, (1, 3, panels.width(5)))
         launch = gemm.launch(Matrix(a), Packed(Int8(), b, b.shape[-1]), Destination(Tensor.dense("y", i32, (7, 5))))
-    assert all(code.image.startswith(b"\x7fELF") for code in (launch.code, *launch.code.callees))
+    (tile,) = launch.code.callees
+    return tile.image
+
+
+def test_the_product_compiles_for_avxvnni():
+    assert re.search(rb"(?s)\xc4..\x50", tile_for("avxvnni"))  # vpdpbusd
+
+
+@pytest.mark.parametrize(("name", "expected"), [("neon", []), ("dotprod", ["sdot"]), ("i8mm", ["sudot"])])
+def test_the_product_multiplies_by_lane_with_arms_best_instruction(name, expected):
+    code, _ = loader.link(tile_for(name), ENTRY, {})
+    opcodes = np.frombuffer(code, "<u4", len(code) // 4) & 0xFFC0F400
+    assert [
+        mnemonic for mnemonic, bits in {"sdot": 0x4F80E000, "sudot": 0x4F00F000}.items() if bits in opcodes
+    ] == expected
 
 
 @pytest.mark.parametrize(("left", "right", "depth", "columns"), [(u8, i8, 132, 277), (i8, u8, 37, 19)])

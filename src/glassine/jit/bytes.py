@@ -46,10 +46,17 @@ def dot(total: Number, unsigned: Number, signed: Number, *, small: bool = False)
         return _call("aarch64.neon.usdot.v4i32.v16i8", i32, total, a, b)
     if target.has("dotprod"):
         if small:
-            return _signed_dot(total, a, b)
-        shift = _signed_dot(number(0, i32).splat(total.width), number(-128, i8).splat(b.width), b)
-        return _signed_dot(total - shift, a ^ 0x80, b)
-    return total + portable_dot(a, b)
+            return signed_dot(total, a, b)
+        shift = signed_dot(number(0, i32).splat(total.width), number(-128, i8).splat(b.width), b)
+        return signed_dot(total - shift, a ^ 0x80, b)
+    for parity in (0, 1):  # one product fits in 16 bits
+        total = total + _call("aarch64.neon.saddlp.v4i32.v8i16", i32, widen(a, parity) * widen(b, parity))
+    return total
+
+
+def signed_dot(total: Number, a: Number, b: Number) -> Number:
+    """Do what `dot` does for two signed factors. It needs Arm's dotprod, and is fastest if `a` repeats one lane."""
+    return _call("aarch64.neon.sdot.v4i32.v16i8", i32, total, b.view(i8), a.view(i8))
 
 
 def widen(x: Number, parity: int) -> Number:
@@ -70,11 +77,6 @@ def dot_small(total: Number, unsigned: Number, signed: Number) -> Number:
     """Do what `dot` does where `rewards_small`, for factors of which one has seven bits. Larger ones saturate."""
     pairs = _call(_x86("pmaddubs.w.512", "pmadd.ub.sw"), i16, unsigned.view(u8), signed.view(i8))
     return total + _pairs(pairs, number(1, i16).splat(pairs.width))
-
-
-def portable_dot(a: Number, b: Number) -> Number:
-    """Return the sums of four products, in operations that every target has. One product fits in 16 bits."""
-    return _neighbours(_neighbours((a.to(i16) * b.to(i16)).to(i32)))
 
 
 def round_to_bytes(x: Number, *, zero: int, to: DType) -> Number:
@@ -101,17 +103,9 @@ def _nearest(x: Number) -> Number:
     return _call("x86.avx.cvt.ps2dq.256" if x.width == 8 else "x86.sse2.cvtps2dq", i32, x)
 
 
-def _neighbours(x: Number) -> Number:
-    return x.shuffle(range(0, x.width, 2)) + x.shuffle(range(1, x.width, 2))
-
-
 def _pairs(a: Number, b: Number) -> Number:
     """Multiply 16-bit lanes, and add neighbours in 32 bits."""
     return _call(_x86("pmaddw.d.512", "pmadd.wd"), i32, a, b)
-
-
-def _signed_dot(total: Number, a: Number, b: Number) -> Number:
-    return _call("aarch64.neon.sdot.v4i32.v16i8", i32, total, a, b)
 
 
 def _x86(avx512: str, avx2: str, sse2: str = "") -> str:

@@ -229,11 +229,10 @@ def _choose(name: str) -> Target:
     kind = replace(kind, l1_bytes=sizes.get(1, kind.l1_bytes), l2_bytes=sizes.get(2, kind.l2_bytes))
     if kind.name != best.name and (kind.name, best.name) != ("avx512", "amx"):
         return kind
-    model, features = _ask_llvm()
-    if kind.is_x86:
-        features = {name: has and (kind.has_tiles or not name.startswith("amx")) for name, has in features.items()}
-    else:  # LLVM finds few of Arm's features, and our kernels have no use for SVE
-        features = {name: name in cpu.features() for name in (*_KINDS["i8mm"].features, "sve", "sme")}
+    if not kind.is_x86:  # llvm-mca finds our tiles as fast with LLVM's generic tuning, and that for the N1 spills
+        return kind
+    model, found = _ask_llvm()
+    features = {name: has and (kind.has_tiles or not name.startswith("amx")) for name, has in found.items()}
     # A virtual machine may hide features that the CPU's name implies, so the absent ones are listed too.
     listed = tuple(sorted(feature if present else f"-{feature}" for feature, present in features.items()))
     return replace(kind, cpu=model, features=listed or kind.features)

@@ -15,7 +15,7 @@ from glassine.dtypes import DType, f32, u8
 from glassine.jit import Lanes, Number, Tensor, Variable, accumulator, cases, loop, pinned, target, variable, when
 from glassine.jit.compiler import Code
 from glassine.jit.launch import invoke, routine
-from glassine.jit.numbers import Index, at_most, select
+from glassine.jit.numbers import Index, at_most, number, select
 from glassine.jit.tensor import CACHE_LINE, memory
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.rows import WORD, Pointers, per_word
@@ -28,6 +28,7 @@ _CHAINS = 8
 
 Sums: TypeAlias = list[dict[tuple[int, Lanes], Variable]]
 """For each row of a tile, the sum of each vector of columns of each panel."""
+Accumulate: TypeAlias = Callable[[Number, Number, Number], Number]
 
 
 class Prefetch(NamedTuple):
@@ -53,7 +54,7 @@ class Prefetcher:
     """Carries out a `Prefetch`, inside the tile's routine."""
 
     def __init__(self, address: Number, pace: Number, width: int) -> None:
-        self._next, self._pace, self._interval = variable(address), pace, Prefetch.interval(width)
+        self._next, self._pace, self.interval = variable(address), pace, Prefetch.interval(width)
 
     def fetch(self, shares: int = 1) -> None:
         """Fetch so many shares. A second line for each costs 1%, so only a pace that needs it pays."""
@@ -66,7 +67,7 @@ class Prefetcher:
 
     def steps(self, count: Number) -> Iterator[Any]:
         """Loop over so many rows of a panel, unrolled from one prefetch to the next."""
-        unroll = self._interval
+        unroll = self.interval
         unrolled = count - count % unroll if unroll > 1 else count
         for k in loop(0, unrolled, unroll):
             self.fetch()
@@ -100,9 +101,9 @@ class Tile:
     def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
         """Add up the products of each row's `line` of words with `b[panel, word, column]`."""
         lines = [line(i) for i in range(len(sums))]
-        for k in prefetcher.steps(b.shape[1]):
-            vectors = [b[p, k, j] for p, j in sums[0]]
-            add_products(map(dict.values, sums), (words[k] for words in lines), vectors, self.accumulate)
+        is_contiguous = isinstance(step := lines[0].strides[0], int) and step == 1
+        add = add_by_lane if is_contiguous and not target().is_x86 else add_by_word
+        add(sums, lines, b, prefetcher, self.accumulate)
 
     def multiply(
         self, a: Tensor | Pointers, rows: Index, b: Tensor, c: Tensor, add: Index = 0, prefetch: Prefetch = Prefetch()
@@ -132,13 +133,54 @@ def add_products(
     sums: Iterable[Iterable[Variable]],
     words: Iterable[Number],
     vectors: list[Number],
-    accumulate: Callable[[Number, Number, Number], Number],
+    accumulate: Accumulate,
 ) -> None:
     """Add one step along the depth: each row's word of A times the vectors of B."""
     for row, word in zip(sums, words):
         everywhere = word.splat(target().lanes)
         for total, vector in zip(row, vectors):
             total.set(accumulate(total, everywhere, vector))
+
+
+def add_by_word(sums: Sums, lines: list[Tensor], b: Tensor, prefetcher: Prefetcher, accumulate: Accumulate) -> None:
+    """Add up the whole depth, loading each word of A into all lanes."""
+    for k in prefetcher.steps(b.shape[1]):
+        vectors = [b[p, k, j] for p, j in sums[0]]
+        add_products(map(dict.values, sums), (words[k] for words in lines), vectors, accumulate)
+
+
+def add_by_lane(
+    sums: Sums,
+    lines: list[Tensor],
+    b: Tensor,
+    prefetcher: Prefetcher,
+    accumulate: Accumulate,
+    prepare: Callable[[list[Number]], list[Number]] = list,
+) -> None:
+    """Add up the whole depth on Arm, which multiplies by one lane of a register, so that A is loaded in vectors.
+
+    `prepare` turns the vectors of the rows of A into one for each row of `sums`. Only one vector of B is needed at a
+    time, which leaves registers for six of A.
+    """
+    lanes, depth = target().lanes, number(b.shape[1])
+
+    def add(k: Number, vectors: list[Number], lane: int) -> None:
+        words = [vector.shuffle([lane] * lanes) for vector in vectors]
+        for p, j in sums[0]:
+            weights = b[p, k + lane, j]
+            for row, word in zip(sums, words):
+                row[p, j].set(accumulate(row[p, j], word, weights))
+
+    unroll = max(lanes, prefetcher.interval)
+    unrolled = depth - depth % unroll
+    for first in loop(0, unrolled, unroll):
+        prefetcher.fetch(unroll // prefetcher.interval)
+        for k in (first + step for step in range(0, unroll, lanes)):
+            vectors = prepare([words[Lanes(k, lanes)] for words in lines])
+            for lane in range(lanes):
+                add(k, vectors, lane)
+    for k in loop(unrolled, depth):
+        add(k, prepare([words[k].splat(lanes) for words in lines]), 0)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from glassine.jit import (
     Number,
     Out,
     Tensor,
+    accumulator,
     at_most,
     kernel,
     lanes,
@@ -26,12 +27,12 @@ from glassine.jit import (
     select,
     target,
 )
-from glassine.jit.bytes import QUAD, SMALL, dot, dot_shorts, dot_small, has_dot, rewards_small, widen
+from glassine.jit.bytes import QUAD, SMALL, dot, dot_shorts, dot_small, has_dot, rewards_small, signed_dot, widen
 from glassine.jit.direct import aligned
 from glassine.jit.numbers import Index
 from glassine.jit.tensor import local
 from glassine.kernels.matmul.format import Budget, Format, Product
-from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums, Tile, add_products
+from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums, Tile, add_by_lane, add_by_word, add_products
 
 _STRETCH = 64
 """How many words of each row are widened at a time."""
@@ -76,11 +77,15 @@ class Int8(Format):
 
     @property
     def height(self) -> int:
-        """On Arm without a dot instruction, partial products need registers too."""
-        return ROWS if target().is_x86 or has_dot(target()) else 4
+        """On Arm without a mixed dot product, the sums of B or partial products need registers too."""
+        if target().is_x86 or has_dot(target()):
+            return ROWS
+        return 5 if target().has("dotprod") else 4
 
     def speedup(self, product: Product) -> float:
-        return 4 if has_dot(target()) else Int16.SPEEDUP
+        if has_dot(target()):
+            return 4
+        return 3.2 if target().has("dotprod") else Int16.SPEEDUP  # by tests/arm_tiles.py
 
     def budget(self) -> Budget:
         return replace(super().budget(), group_bytes=target().l1_share(0.54))  # chosen on minilm-int8 and resnet50-int8
@@ -92,18 +97,14 @@ class Int8(Format):
         return dot(total, a, b)
 
     def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
-        if has_dot(target()) or not target().is_x86 or len(sums) == 1:  # one row shares nothing that would pay
+        if has_dot(target()):
             super().add_depth(sums, line, b, prefetcher)
-            return
-        shorts, depth = local(i32, len(sums), 2, _STRETCH), b.shape[1]
-        for start in loop(0, depth, _STRETCH):
-            length = number(at_most(depth - start, _STRETCH))
-            _widen_rows(line, start, length, shorts)
-            for k in prefetcher.steps(length):
-                for parity in (0, 1):  # B is widened here, once for all the rows
-                    vectors = [widen(b.sliced(1, start, length)[p, k, j].view(i8), parity) for p, j in sums[0]]
-                    words = (shorts[i, parity, k] for i in range(len(sums)))
-                    add_products(map(dict.values, sums), words, vectors, dot_shorts)
+        elif target().has("dotprod"):
+            _add_as_signed(sums, line, b, prefetcher)
+        elif target().is_x86 and len(sums) > 1:  # one row shares nothing that would pay
+            _add_as_shorts(sums, line, b, prefetcher)
+        else:
+            add_by_word(sums, [line(i) for i in range(len(sums))], b, prefetcher, dot)
 
 
 class Int7(Int8):
@@ -138,6 +139,29 @@ class Int16(Tile):
 
     def accumulate(self, total: Number, a: Number, b: Number) -> Number:
         return dot_shorts(total, a, b)
+
+
+def _add_as_signed(sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
+    """Add a · b = (a − 128) · b − (−128) · b, in products of signed bytes. The last term is one more row."""
+    lines, least = [line(i) for i in range(len(sums))], number(-128, i8).splat(QUAD * target().lanes).view(i32)
+    offsets = {column: accumulator(0, i32) for column in sums[0]}
+    add_by_lane([*sums, offsets], lines, b, prefetcher, signed_dot, lambda rows: [*(a ^ least for a in rows), least])
+    for row in sums:
+        for column, total in row.items():
+            total -= offsets[column]
+
+
+def _add_as_shorts(sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
+    """Add the products of the even bytes and of the odd ones, each widened to 16 bits."""
+    shorts, depth = local(i32, len(sums), 2, _STRETCH), b.shape[1]
+    for start in loop(0, depth, _STRETCH):
+        length = number(at_most(depth - start, _STRETCH))
+        _widen_rows(line, start, length, shorts)
+        for k in prefetcher.steps(length):
+            for parity in (0, 1):  # B is widened here, once for all the rows
+                vectors = [widen(b.sliced(1, start, length)[p, k, j].view(i8), parity) for p, j in sums[0]]
+                words = (shorts[i, parity, k] for i in range(len(sums)))
+                add_products(map(dict.values, sums), words, vectors, dot_shorts)
 
 
 def _widen_rows(line: Callable[[Index], Tensor], start: Any, length: Any, shorts: Tensor) -> None:
