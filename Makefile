@@ -3,6 +3,8 @@
 #   make run MODEL=file.onnx   run a model of your own on seeded inputs
 #   make test                  lint, types, layers and tests
 #   make test-torch            the tests that need PyTorch
+#   make test-arm              the native code's tests under QEMU; test-i8mm, test-dotprod and test-neon take one CPU
+#   make test-windows          the same under Wine
 #   make fuzz                  look for wrong results in random models, at length
 #   make integration           run optimum and sentence-transformers on glassine and on ONNX Runtime
 #   make bench                 race ONNX Runtime and OpenVINO
@@ -11,8 +13,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+EMULATED := test-i8mm test-dotprod test-neon test-windows
+TESTS ?= tests/jit tests/kernels tests/runtime tests/cache tests/built
 
-.PHONY: run test test-torch lint fuzz integration integration-here bench clean
+.PHONY: run test test-arm $(EMULATED) test-torch lint fuzz integration integration-here bench clean
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
@@ -28,6 +32,12 @@ test: lint
 
 test-torch: $(VENV)/installed-test-torch
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal tests/pytorch $(ARGS)
+
+test-arm: test-i8mm test-dotprod test-neon
+
+$(EMULATED): test-%: $(VENV)/installed-test
+	$(BIN)/pytest -q tests/cross_built.py -k $*
+	$(BIN)/python tests/emulate.py $* -m pytest -q $(TESTS) $(ARGS)
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
@@ -49,7 +59,7 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-integration .*_cache build dist
+	rm -rf .venv .venv-integration .venv-arm .venv-windows .*_cache build dist
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/created
 	@echo "Installing glassine with its extras for '$*' in $(VENV) ..."

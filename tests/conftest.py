@@ -1,5 +1,8 @@
+import itertools
 import json
+import math
 import os
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -13,6 +16,21 @@ from glassine.cli import main
 from glassine.jit.targets import SETTING, runnable
 
 collect_ignore = ["pytorch"]  # `make test-torch` names it
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=float, default=1, metavar="PART", help="run this part of each file's tests")
+    parser.addoption("--sample-seed", type=int, default=0, metavar="N", help="which tests --sample picks")
+
+
+def pytest_collection_modifyitems(config, items):
+    picked, picker = set(), random.Random(config.option.sample_seed)
+    for _, group in itertools.groupby(items, lambda item: item.path):
+        tests = list(group)
+        picker.shuffle(tests)
+        picked.update(tests[: math.ceil(config.option.sample * len(tests))])
+    config.hook.pytest_deselected(items=[item for item in items if item not in picked])
+    items[:] = [item for item in items if item in picked]
 
 
 @pytest.fixture(scope="session", autouse=True)
