@@ -8,8 +8,9 @@ import llvmlite.binding as llvm
 import pytest
 from small_models import python
 
-from glassine.errors import OptionError
-from glassine.jit import cpu, targets
+from glassine.dtypes import f32, i64
+from glassine.errors import OptionError, UnsupportedError
+from glassine.jit import cpu, pinned, targets
 from glassine.jit.launch import compiling_for, routine
 
 
@@ -96,3 +97,10 @@ def test_objects_are_elf_unless_they_are_for_a_linker(name, magic):
     with compiling_for(replace(targets.named(name), for_linker=True)):
         assert double().image.startswith(magic)
         assert double().symbol.encode() in double().image
+
+
+def test_x86_assembly_is_refused_where_llvm_cannot_read_it(monkeypatch):
+    monkeypatch.setattr(cpu, "architecture", lambda: "aarch64")
+    rounding = routine(lambda x: pinned.to_bf16(x.to(f32).splat(16)).lane(0).to(i64))
+    with compiling_for(targets.named("zen4")), pytest.raises(UnsupportedError, match="only on an x86-64 machine"):
+        rounding()

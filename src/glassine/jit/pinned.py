@@ -8,6 +8,8 @@ float one, which takes a turn on the arithmetic units.
 from __future__ import annotations
 
 from glassine.dtypes import DType, f32, i32, u16
+from glassine.errors import UnsupportedError
+from glassine.jit import cpu
 from glassine.jit.emitter import emitter
 from glassine.jit.numbers import Number, llvm_type
 
@@ -46,6 +48,7 @@ def to_bf16(x: Number) -> Number:
 
 def pair_to_bf16(low: Number, high: Number) -> Number:
     """The same for two registers, into one."""
+    _require_assembler()
     assembly = 'asm "vcvtne2ps2bf16 $2, $1, $0", "=v,v,v"'
     return Number(emitter().builder.call(llvm_type(u16, 2 * WIDTH), assembly, [high.ir, low.ir]), u16, 2 * WIDTH)
 
@@ -62,5 +65,16 @@ def settled(x: Number) -> Number:
 
 
 def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:
+    _require_assembler()
     assembly = f'asm sideeffect "{text}", "{constraints}"'
     return Number(emitter().builder.call(llvm_type(dtype, WIDTH), assembly, [x.ir for x in operands]), dtype, WIDTH)
+
+
+def _require_assembler() -> None:
+    """llvmlite has an assembler only for the machine that it runs on, and LLVM ends the process if it lacks one."""
+    if cpu.architecture() != "x86_64":
+        target = emitter().target
+        raise UnsupportedError(
+            f"this model's code for {target.full_name} can be compiled only on an x86-64 machine\n"
+            f"hint: build it there, or for x86_64-{target.system}-avx2"
+        )
