@@ -131,7 +131,8 @@ class Reader:
             if self._position >= start and count:
                 piece = batch.slice(0, count)
                 taken.append(piece if isinstance(piece, pa.Table) else pa.Table.from_batches([piece]))
-            self._ahead, self._position = batch.slice(count), self._position + count
+            self._ahead = batch.slice(count) or None  # even an empty slice would keep the batch in memory
+            self._position += count
         return pa.concat_tables(taken)
 
 

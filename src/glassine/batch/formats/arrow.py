@@ -9,10 +9,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from glassine.batch.formats.base import BLOCK_BYTES, TableFile
+from glassine.batch.formats.base import TableFile
 
 _BATCH_ROWS = 64
 """Few, because a row may be an image."""
+_BUFFER_BYTES = 64 << 10
+"""Small, because each column has a buffer of its own."""
 
 
 class Parquet(TableFile):
@@ -29,7 +31,7 @@ class Parquet(TableFile):
 
     def batches(self, first: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Yield the rows from row group `first` on."""
-        with pq.ParquetFile(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as file:
+        with pq.ParquetFile(self.path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             for group in range(first, file.num_row_groups):
                 yield from file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
 
