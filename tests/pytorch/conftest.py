@@ -12,4 +12,6 @@ def fresh_compiler():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--samples", type=int, default=0, metavar="N", help="at most N samples of an operator and type")
+    parser.addoption(
+        "--samples", type=int, default=48, metavar="N", help="of each operator in f32; an eighth in other types"
+    )

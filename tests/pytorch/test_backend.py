@@ -84,6 +84,27 @@ def test_attention_norms_and_activations_reach_fused_kernels():
     assert {"addmm", "gelu", "add"} <= steps[-1]
 
 
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_the_encoder_of_torch_nn_runs_wholly_on_glassine(norm_first, activation):
+    layer = nn.TransformerEncoderLayer(24, 2, 40, activation=activation, batch_first=True, norm_first=norm_first)
+    module, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval(), torch.randn(2, 7, 24)
+    padding, future = torch.arange(7) >= torch.tensor([[7], [4]]), torch.ones(7, 7, dtype=torch.bool).triu(1)
+    for masks in [(None, None), (None, padding), (future, padding)]:
+        with wholly_ours(), recording() as runs:
+            assert_same(compiled(module)(x, *masks, is_causal=False), module(x, *masks))
+        assert sum(step.detail.startswith("attention") for run in runs for step in run.model.plan.steps) == 2
+
+
+def test_interpolation_takes_any_size():
+    def function(x):
+        return functional.interpolate(x, scale_factor=2), functional.interpolate(x, (9, 4), mode="bilinear")
+
+    fast = compiled(function, dynamic=True)
+    for x in (torch.randn(2, 3, 5, 7), torch.randn(4, 3, 6, 11)):
+        with wholly_ours():
+            assert_same(fast(x), function(x))
+
+
 def test_profile_capture_and_report_speak_of_module_paths():
     module, x = Encoder(), torch.randn(2, 7, 24)
     with recording() as runs:
@@ -107,6 +128,23 @@ def test_options_reach_the_compiler_and_threads_follow_pytorch():
     finally:
         torch.set_num_threads(before)
     assert [call.kwargs for call in spy.call_args_list] == [{"strict": True, "threads": n} for n in (1, 3)]
+
+
+def test_keep_f32_names_modules_in_any_segment():
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.coarse, self.exact = nn.Linear(128, 128), nn.Linear(128, 128)
+
+        def forward(self, x):
+            y = self.coarse(x)
+            torch._dynamo.graph_break()
+            return y, self.exact(x)
+
+    module, x = Broken(), torch.randn(9, 128)
+    found, expected = compiled(module, options={"precision": "int8", "keep_f32": "exact/*"})(x), module(x)
+    assert 1e-4 < (found[0] - expected[0]).norm() / expected[0].norm() < 0.05
+    assert_same(found[1], expected[1])
 
 
 @pytest.mark.parametrize(
@@ -134,7 +172,8 @@ def test_a_new_size_compiles_nothing():
 
 def test_sizes_and_integers_take_part_in_arithmetic():
     def function(x, count):
-        return x[:, : x.shape[1] // 2] * x.shape[1] + count, x.new_ones(count + 9), x.shape[0] * 2
+        half = x[:, : x.shape[1] // 2] * x.shape[1] + count
+        return half, x.new_ones(count + 9), x.shape[0] * 2, x * x.shape[1] ** -0.5 + 3 / x.shape[1]
 
     fast = compiled(function, dynamic=True)
     with wholly_ours():
@@ -223,6 +262,18 @@ def test_mutated_inputs_and_aliased_outputs_are_as_in_eager():
     torch.testing.assert_close(outcomes[1:], outcomes[:1] * 2)
 
 
+def test_assignments_broadcast_and_convert_as_in_eager():
+    def function(x):
+        y, whole = x * 2, torch.zeros(4, 5, dtype=torch.int32)
+        y[:, 1::2] = x[0, :2]
+        whole[1:3] = y[0] * 10
+        return y.masked_fill_(x > 1, 3), whole
+
+    x = torch.randn(4, 5)
+    with wholly_ours():
+        assert_same(compiled(function)(x), function(x))
+
+
 def test_a_buffer_that_forward_updates_is_kept_up():
     class Counter(nn.Module):
         def __init__(self):
@@ -291,6 +342,32 @@ def test_a_bad_index_raises_what_eager_raises(index):
         with pytest.raises(IndexError):
             fast(torch.tensor([0, index]))
         assert_same(fast(torch.tensor([0, 6])), module.weight[[0, 6]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the threads of GNU OpenMP")
+def test_the_threads_of_pytorch_make_way_come_back_and_do_not_hang_a_forked_child():
+    script = """
+import os, signal, time, torch
+from glassine.pytorch.openmp import make_way
+
+def count_becomes(wanted):
+    while len(os.listdir("/proc/self/task")) != wanted:
+        time.sleep(0.01)
+
+torch.set_num_threads(3)
+x = torch.ones(1_000_000)
+busy = len(os.listdir("/proc/self/task"))
+make_way(1)
+count_becomes(busy - 2)
+assert (x + x).sum() == 2_000_000 and torch.get_num_threads() == 3
+count_becomes(busy)
+if not os.fork():
+    signal.alarm(300)
+    make_way(1)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
 
 
 def test_many_threads_may_call_one_module():

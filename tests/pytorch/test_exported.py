@@ -145,7 +145,7 @@ def test_only_the_suffix_lets_pytorch_unpickle_a_file(saved, tmp_path):
 
 def test_a_damaged_file_and_a_missing_pytorch_are_explained(saved, tmp_path):
     (cut := tmp_path / "cut.pt2").write_bytes(saved[0].read_bytes()[:3000])
-    with pytest.raises(ModelError, match=r"PyTorch cannot load .*cut\.pt2"):
+    with pytest.raises(ModelError, match=r"cannot load .*cut\.pt2"):
         glassine.compile(cut)
     script = "import sys; sys.modules['torch'] = None; from glassine.cli import main; main(sys.argv[1:])"
     ended = subprocess.run([sys.executable, "-c", script, "run", saved[0]], capture_output=True, text=True)

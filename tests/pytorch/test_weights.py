@@ -1,5 +1,6 @@
 """Parameters and buffers are constants, and a change to one never gives a stale answer."""
 
+import copy
 import gc
 import weakref
 from unittest import mock
@@ -103,6 +104,23 @@ def test_a_weight_that_changes_at_every_call_stops_causing_compiles():
             module[3].bias.add_(1)
             assert_same(fast(X), module(X))
     assert spy.call_count == 3
+
+
+def test_a_buffer_that_each_call_replaces_stops_causing_compiles():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.state = nn.Linear(5, 5), nn.Buffer(torch.zeros(3, 5))
+
+        def forward(self, x):
+            self.state = self.cell(self.state + x).tanh()
+            return self.state
+
+    module = Recurrent()
+    twin, fast = copy.deepcopy(module), compiled(module)
+    with compiles() as spy:
+        assert_same([fast(X) for _ in range(8)], [twin(X) for _ in range(8)])
+    assert spy.call_count <= 3
 
 
 def test_modules_that_are_built_alike_keep_their_own_weights():

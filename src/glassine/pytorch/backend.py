@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from glassine import api
+from glassine.api.compiler import DEFAULTS, checked_options
 from glassine.errors import GlassineError, MemoryLimitError, OptionError, RunError, did_you_mean
 from glassine.pytorch.partition import partition
 from glassine.torchio.aten import decompositions
@@ -91,12 +90,14 @@ class _Backend:
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    known = [name for name in inspect.signature(api.compile).parameters if name not in ("source", "shapes")]
+    """Return the options that were given, each in the form that the compiler keeps."""
+    known = [name for name in DEFAULTS if name not in ("shapes", "progress")]
     for name in options:
         if name not in known:
             hint = did_you_mean(str(name), known) or f"; there are {', '.join(known)}"
             raise OptionError(f'torch.compile has no option "{name}" for glassine{hint}')
-    return dict(options)
+    checked = checked_options(**{name: options.get(name, DEFAULTS[name]) for name in [*known, "shapes"]})
+    return {name: getattr(checked, name) for name, given in options.items() if given is not None}
 
 
 backend = _Backend()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import fnmatch
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from glassine import api
 from glassine.api.source import IdentifiedGraph
 from glassine.cache import digests
 from glassine.ir import Graph, clone, infer, sort
+from glassine.ir.origins import origins_of
+from glassine.pytorch.openmp import make_way
 from glassine.pytorch.weights import Snapshot
 from glassine.torchio import describe
 from glassine.torchio.tensors import to_array, to_tensor
@@ -92,11 +96,12 @@ class Segment:
         self._inputs, self._weights, self._outputs = inputs, weights, outputs
         self._bound: dict[tuple[int, ...], _Bound] = {}
         self._lock = threading.Lock()
+        self._last_seconds = 0.0
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         """Return the outputs for the inputs, which the weights follow."""
         weights, threads = arguments[len(self._inputs) :], self._options.get("threads") or torch.get_num_threads()
-        key = (threads, *map(id, weights))
+        key = (threads, *map(id, _parameters(weights)))
         bound = self._bound.get(key)
         if bound is None or bound.just_changed or not bound.snapshot.is_current(weights):
             with self._lock:
@@ -106,7 +111,10 @@ class Segment:
             feed[self._weights[index].name] = self._weights[index].inward(weights[index])
         if (runs := _recorded.get()) is not None:
             runs.append(Run(bound.model, {name: array.copy() for name, array in feed.items()}))
+        make_way(self._last_seconds)
+        began = time.perf_counter()
         results = bound.model.run(feed)
+        self._last_seconds = time.perf_counter() - began
         return [crossing.outward(results[crossing.name]) for crossing in self._outputs]
 
     def _bind(self, key: tuple[int, ...], weights: Sequence[torch.Tensor], threads: int) -> _Bound:
@@ -117,7 +125,7 @@ class Segment:
         fed |= {index for index, digest in enumerate(now.digests) if digest is None}
         changed: frozenset[int] = frozenset()
         if old is None:
-            for weight in weights:
+            for weight in _parameters(weights):
                 weakref.finalize(weight, _forget, weakref.ref(self), key).atexit = False
         else:
             changed = now.differences(old.snapshot) - fed
@@ -146,7 +154,16 @@ class Segment:
         sort(graph)
         infer(graph)
         identity = digests.of_value(describe(self._graph), [x.order for x in self._weights], snapshot.digests)
-        return api.compile(IdentifiedGraph(graph, identity), **{**self._options, "threads": threads})
+        options = {**self._options, "threads": threads}
+        if patterns := options.get("keep_f32"):  # some may be meant for the module's other segments
+            names = [origin.name for origin in origins_of(graph)]
+            options["keep_f32"] = [x for x in patterns if x in names or fnmatch.filter(names, x)]
+        return api.compile(IdentifiedGraph(graph, identity), **options)
+
+
+def _parameters(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the weights that tell one module from another. A buffer does not, since each call may replace it."""
+    return [weight for weight in weights if type(weight) is torch.nn.Parameter]
 
 
 def _forget(reference: weakref.ref[Segment], key: tuple[int, ...]) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import io
 import os
+import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +26,9 @@ from glassine.torchio.names import module_results, node_name
 from glassine.torchio.ranges import Ranges
 from glassine.torchio.tensors import to_array
 from glassine.torchio.translator import Translator, example_of, is_check, is_number
+
+_CLASS = re.compile(r'\\"type\\": \\"([\w.]+)\.\w+\\"')
+"""A class in a tree of inputs or outputs, which is JSON within a string of JSON."""
 
 
 def read(source: Any) -> Graph:
@@ -47,11 +54,19 @@ def read(source: Any) -> Graph:
 
 def _load(file: Path | io.BytesIO) -> torch.export.ExportedProgram:
     try:
+        for module in _modules_needed(file):
+            with contextlib.suppress(ModuleNotFoundError):  # a class may be registered under any name
+                importlib.import_module(module)
         return torch.export.load(file)
     except Exception as error:  # PyTorch has no class of its own for a damaged archive
-        name = os.fspath(file) if isinstance(file, Path) else "the model"
-        hint = "if its inputs or outputs are a library's classes, import that library first"
-        raise ModelError(f"PyTorch cannot load {name}: {error}\nhint: {hint}") from error
+        raise ModelError(f"cannot load {file if isinstance(file, Path) else 'the model'}: {error}") from error
+
+
+def _modules_needed(file: Path | io.BytesIO) -> list[str]:
+    """Return the modules of the classes that hold a program's inputs and outputs, which PyTorch expects imported."""
+    with zipfile.ZipFile(file) as archive:
+        programs = [archive.read(name).decode() for name in archive.namelist() if re.search(r"/models/.*json$", name)]
+    return list(dict.fromkeys(module for program in programs for module in _CLASS.findall(program)))
 
 
 def _translate(program: torch.export.ExportedProgram, *, copies: bool) -> Graph:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch.utils import _pytree as pytree
 
 from glassine import ops
 from glassine.dtypes import TensorType
@@ -92,10 +93,10 @@ class Translator:
         example = example_of(node)
         if node in self.values:
             return self.values[node]
-        if isinstance(example, torch.SymInt):
+        if isinstance(example, torch.SymInt | torch.SymFloat):
             return self.sizes.evaluate(example)
-        if isinstance(example, torch.SymFloat | torch.SymBool):
-            raise UnsupportedError("it takes a number that is known only at run time")
+        if isinstance(example, torch.SymBool):
+            raise UnsupportedError("it takes a condition that is known only at run time")
         return example if is_number(node) else self._outside(node)
 
     def translate(self, node: torch.fx.Node) -> None:
@@ -124,8 +125,11 @@ class Translator:
         example = example_of(node)
         examples = list(example) if isinstance(example, list | tuple) else [example]
         _require_plain(examples[0])
-        operands = torch.fx.node.map_arg(given, self.value_of)
         call = Call(examples, torch.fx.node.map_arg(given, example_of), self.sizes.evaluate)
+        for declared, argument in zip(node.target._schema.arguments, call.arguments):
+            if str(declared.type) != "Tensor" and pytree.tree_any(lambda x: isinstance(x, torch.SymFloat), argument):
+                raise UnsupportedError(f'its setting "{declared.name}" is known only at run time')
+        operands = torch.fx.node.map_arg(given, self.value_of)
         before = len(self.graph)
         with building(self.graph):
             made = translation(call, *operands)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from glassine import dims, ops
-from glassine.dtypes import boolean
+from glassine.dtypes import boolean, u8
 from glassine.ir import Op, Value
-from glassine.torchio.aten.table import Call, cast, require, translates
+from glassine.torchio.aten.table import Call, cast, translates
 from glassine.torchio.tensors import computed_dtype, stored_dtype
 
 _IN_RESULT_TYPE: dict[str, Callable[..., Value]] = {
@@ -19,7 +19,8 @@ _IN_RESULT_TYPE: dict[str, Callable[..., Value]] = {
     "hardswish": ops.HardSwish, "log": ops.Log, "log1p": ops.Log1p, "mish": ops.Mish, "neg": ops.Neg,
     "reciprocal": ops.Reciprocal, "relu": ops.Relu, "sigmoid": ops.Sigmoid, "silu": ops.Swish, "sin": ops.Sin,
     "sinh": ops.Sinh, "sqrt": ops.Sqrt, "tan": ops.Tan, "tanh": ops.Tanh, "_prelu_kernel": ops.PRelu,
-    "div.Tensor div.Scalar": ops.Div, "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": ops.Pow,
+    "div.Tensor div.Scalar true_divide.Tensor": ops.Div,
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": ops.Pow,
     "rsqrt": lambda x: ops.Reciprocal(ops.Sqrt(x)),
     "log2": lambda x: ops.Log(x) / 0.6931471805599453,
     "log10": lambda x: ops.Log(x) / 2.302585092994046,
@@ -47,6 +48,9 @@ _COMPARISONS: dict[str, Callable[..., Value]] = {
     "gt": ops.Greater, "ge": ops.GreaterOrEqual,
 }  # fmt: skip
 
+_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0}
+"""For `torch.result_type`, which would specialise on a symbolic number."""
+
 
 def truncate(x: Value) -> Value:
     """Round floats towards zero."""
@@ -64,8 +68,9 @@ def _arithmetic(numeric: Callable[..., Value], logical: Callable[..., Value] | N
 
 def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
     def translation(call: Call, a: Value, b: Any) -> Value:
-        common = torch.result_type(*(0 if isinstance(x, torch.SymInt) else x for x in call.arguments))
-        return compare(*(cast(cast(x, stored_dtype(common)), computed_dtype(common)) for x in (a, b)))
+        common = torch.result_type(*(_STAND_INS.get(type(x), x) for x in call.arguments))
+        ordered = u8 if common is torch.bool else computed_dtype(common)
+        return compare(*(cast(cast(x, stored_dtype(common)), ordered) for x in (a, b)))
 
     return translation
 
@@ -86,7 +91,7 @@ for _names, _function in _ROUNDINGS.items():
 
 def scaled(x: Value, factor: Any) -> Value:
     """Return `x` times a number that is usually 1."""
-    return x if factor == 1 else x * cast(factor, x.dtype)
+    return x if factor == 1 else (ops.And if x.dtype is boolean else ops.Mul)(x, cast(factor, x.dtype))
 
 
 @translates("add.Tensor add.Scalar")
@@ -118,12 +123,18 @@ def floor_divide(a: Value, b: Value) -> Value:
     return (a - ops.Mod(a, b)) / b
 
 
+def _floor_divide_floats(a: Value, b: Value) -> Value:
+    """Divide as Python does, for which 1 // 0.1 is 9 although 1 / 0.1 rounds to 10."""
+    rest = ops.Mod(a, b, fmod=1)
+    whole = ops.Round((a - rest) / b) - cast(ops.Less(ops.Sign(rest) * ops.Sign(b), 0.0), a.dtype)
+    return ops.Where(ops.Equal(b, 0.0), a / b, whole)
+
+
 @translates("div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(call: Call, a: Any, b: Any, mode: str | None = "floor") -> Value:
     a, b = call.typed(a, b)
     if mode == "floor":
-        require(not call.dtype.is_float, "it divides floats and rounds down")
-        return floor_divide(a, b)
+        return _floor_divide_floats(a, b) if call.dtype.is_float else floor_divide(a, b)
     return truncate(a / b) if mode and call.dtype.is_float else a / b
 
 

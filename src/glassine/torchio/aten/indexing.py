@@ -79,11 +79,23 @@ def _moved(rank: int, indexed: int, place: int) -> list[int]:
     return [*range(indexed, indexed + place), *range(indexed), *range(indexed + place, rank)]
 
 
+def _is_grid(indices: list[Value], rank: int) -> bool:
+    """Say whether each index varies along its own axis alone, as in `x[rows[:, None], columns]`."""
+    shapes = [(1,) * (rank - index.rank) + index.shape for index in indices]
+    others = (length for own, shape in enumerate(shapes) for axis, length in enumerate(shape) if axis != own)
+    return rank == len(indices) and all(length == 1 for length in others)
+
+
 @translates("index.Tensor _unsafe_index.Tensor")
 def _index(call: Call, x: Value, indices: list[Value | None]) -> Value:
     axes, others, stacked, place = _coordinates(x, indices)
     if len(axes) == 1:
         return ops.Gather(x, indices[axes[0]], axis=axes[0])
+    given = [index for index in indices if index is not None]
+    if axes == list(range(place, place + len(axes))) and _is_grid(given, stacked.rank - 1):
+        for axis, index in zip(axes, given):
+            x = ops.Gather(x, ops.Reshape(index, [-1]), axis=axis)
+        return x
     gathered = ops.GatherND(ops.Transpose(x, perm=axes + others), stacked)
     return ops.Transpose(gathered, perm=_moved(gathered.rank, stacked.rank - 1, place)) if place else gathered
 

@@ -1,11 +1,9 @@
-"""Products, convolutions, attention, norms, pools and resampling: the operators that have fused kernels."""
+"""Products, convolutions, attention, norms and pools: the operators that have fused kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from glassine import ops
 from glassine.dtypes import f32
@@ -142,41 +140,3 @@ def _adaptive_average_pool(call: Call, x: Value, sizes: list[Any]) -> Value:
     window = [length // new for length, new in zip(lengths, sizes) if isinstance(length, int) and length % new == 0]
     require(len(window) == len(sizes), "its windows may differ in size")
     return _batched(x, len(sizes), lambda x: ops.AveragePool(x, kernel_shape=window, strides=window))
-
-
-@translates("grid_sampler_2d")
-def _grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    names = {"mode": ("linear", "nearest", "cubic")[mode], "padding_mode": ("zeros", "border", "reflection")[padding]}
-    return ops.GridSample(x, grid, align_corners=int(align_corners), **names)
-
-
-def _resize(call: Call, x: Value, scales: Any, **settings: Any) -> Value:
-    """Resample the spatial axes. PyTorch maps coordinates by the `scales`, if it has them, and else by the sizes."""
-    if scales is None or None in scales or settings["coordinate_transformation_mode"] == "align_corners":
-        return ops.Resize(x, None, None, vector(call.shape), **settings)
-    return ops.Resize(x, None, np.array([1, 1, *fixed(scales)], np.float32), **settings)
-
-
-def _nearest(call: Call, x: Value, sizes: Any, *scales: Any) -> Value:
-    return _nearest_by_factors(call, x, sizes, scales)
-
-
-@translates("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def _nearest_by_factors(call: Call, x: Value, sizes: Any, scales: Any) -> Value:
-    return _resize(call, x, scales, mode="nearest", nearest_mode="floor", coordinate_transformation_mode="asymmetric")
-
-
-def _interpolation(mode: str) -> Callable[..., Value]:
-    def translation(call: Call, x: Value, sizes: Any, align_corners: bool, *scales: Any) -> Value:
-        require(x.dtype.is_float, "it interpolates integers")
-        factors = scales[0] if len(scales) == 1 and not isinstance(scales[0], float) else scales
-        mapping = "align_corners" if align_corners else "half_pixel"
-        return _resize(call, x, factors, mode=mode, coordinate_transformation_mode=mapping)
-
-    return translation
-
-
-translates("upsample_nearest1d upsample_nearest2d upsample_nearest3d")(_nearest)
-translates("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_interpolation("linear"))
-translates("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(_interpolation("linear"))
-translates("upsample_bicubic2d upsample_bicubic2d.vec")(_interpolation("cubic"))

@@ -94,7 +94,7 @@ def _norm(call: Call, x: Value, order: float, axes: Any, keep: bool, *_: Any) ->
     if op := {1: ops.ReduceSum, float("inf"): ops.ReduceMax, float("-inf"): ops.ReduceMin}.get(order):
         return _reduce(op, ops.Abs(x), axes, keep)
     if order == 2:
-        return ops.Sqrt(_reduce(ops.ReduceSum, x * x, axes, keep))
+        return _reduce(ops.ReduceL2, x, axes, keep) if x.rank else ops.Abs(x)
     return _reduce(ops.ReduceSum, ops.Abs(x) ** float(order), axes, keep) ** (1 / order)
 
 
