@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 
 _UNMERGED = "decoder_model.onnx", "decoder_with_past_model.onnx"
+_POSITIONS = 16
+"""Of the prompt, whose logits are compared. In int8, ONNX Runtime's own settings move the error of one threefold."""
 _TEXT = """The ferry left the harbour a little after six, when the fog had begun to lift. Among the passengers was a
 surveyor who had been sent to measure the northern island, which no one had mapped for ninety years. """
 
@@ -42,7 +44,7 @@ def quantize(source: str, folder: str) -> None:
 
 
 def serve(folder: str, prompt: str, tokens: str, threads: str) -> None:
-    """Decode greedily. Answer with the seconds inside `InferenceSession.run`, the tokens, and the first logits."""
+    """Decode greedily. Answer with the seconds inside `InferenceSession.run`, the tokens, and at first the logits."""
     import onnxruntime
     import torch
 
@@ -56,17 +58,18 @@ def serve(folder: str, prompt: str, tokens: str, threads: str) -> None:
         began = time.perf_counter()
         outputs = run(*arguments, **keywords)
         durations.append(time.perf_counter() - began)
-        first.extend(outputs[0][0, -1].tolist() if not first and outputs[1:] else ())
+        if not logits and outputs[1:]:
+            logits.append(outputs[0][0, -_POSITIONS:].tolist())
         return outputs
 
-    first: list[float] = []
+    logits: list[Any] = []
     onnxruntime.InferenceSession.run = timed
     engine = onnxruntime.InferenceSession.__module__.partition(".")[0]
-    for _ in sys.stdin:
+    for turn, _ in enumerate(sys.stdin):
         durations.clear()
         made = model.generate(**inputs, do_sample=False, min_new_tokens=int(tokens), max_new_tokens=int(tokens))
-        print(json.dumps({"engine": engine, "seconds": sum(durations), "tokens": made[0].tolist(), "logits": first}))
-        sys.stdout.flush()
+        answer = {"engine": engine, "seconds": sum(durations), "tokens": made[0].tolist()}
+        print(json.dumps(answer if turn else answer | {"logits": logits}), flush=True)
 
 
 def _load(folder: str, prompt: int, options: Any) -> tuple[Any, dict[str, Any]]:

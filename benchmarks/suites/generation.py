@@ -23,7 +23,7 @@ from benchmarks.worker import EngineError
 TOKENS = 32
 SPEED, ERROR, PEERS_ERROR = "speed", "error", "onnxruntime's error"
 TOLERANCE = 1e-4
-"""Of the first token's logits in f32. In int8 both engines are compared with the f32 model, as in the other suites."""
+"""Of the prompt's logits in f32. In int8 both engines are compared with the f32 model, as in the other suites."""
 
 _LAUNCHERS = {"glassine": ["-m", "glassine.ort"], "onnxruntime": []}
 _SETTLING_SECONDS = 0.2
