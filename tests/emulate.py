@@ -20,7 +20,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VERSION = "{}.{}".format(*sys.version_info)
 """The same as ours, so that we can compile its bytecode at full speed."""
-ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
+ARM_LIBRARIES = "/usr/aarch64-linux-gnu/lib"
+ARM_CORE = """processor: {}
+CPU implementer: 0x41
+CPU architecture: 8
+CPU variant: 0x0
+CPU part: 0xd08
+CPU revision: 3
+
+"""
 ARM_CPUS = {"i8mm": "max,sve=off,pauth=off", "dotprod": "neoverse-n1", "neon": "cortex-a72"}
 """For each of our targets, a CPU of QEMU's that has nothing better."""
 MACHINES = (*ARM_CPUS, "windows")
@@ -56,7 +64,12 @@ def arm(cpu):
     if not launcher.exists():
         launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(qemu)} -0 "$0" "${{0%/*}}/python{VERSION}" "$@"\n')
         launcher.chmod(0o755)
-    return [launcher], {"QEMU_CPU": cpu, "QEMU_LD_PREFIX": ARM_LIBRARIES}
+    # QEMU looks here first for any path. ONNX Runtime crashes on the /proc/cpuinfo of an x86 machine.
+    if not (overlay := prefix / "overlay").exists():
+        (overlay / "proc").mkdir(parents=True)
+        (overlay / "proc/cpuinfo").write_text("".join(map(ARM_CORE.format, range(os.cpu_count()))))
+        (overlay / "lib").symlink_to(ARM_LIBRARIES)
+    return [launcher], {"QEMU_CPU": cpu, "QEMU_LD_PREFIX": str(overlay), "LD_LIBRARY_PATH": str(prefix / "lib")}
 
 
 def windows():
@@ -65,7 +78,8 @@ def windows():
     # Later releases of NumPy, and the pydantic of later typers, call functions that Wine 8 lacks.
     install(prefix, "win-64", [], "Lib", ["win_amd64"], ["numpy==2.0.2", "typer==0.16.0", "click<8.3", "colorama"])
     settings = {"WINEPREFIX": str(prefix / "wine"), "WINEDEBUG": "-all", "WINEPATH": str(prefix / "Library/bin")}
-    return [wine, prefix / "python.exe"], settings | {"PYTHONUTF8": "1"}
+    # Wine's own C library lacks complex functions. Microsoft's comes with Python.
+    return [wine, prefix / "python.exe"], settings | {"WINEDLLOVERRIDES": "ucrtbase=n,b", "PYTHONUTF8": "1"}
 
 
 def run(machine, *arguments):

@@ -21,7 +21,7 @@ jobs:
           - { os: macos-latest, python: "3.13" }
           - { os: windows-latest, python: "3.13" }
     runs-on: ${{ matrix.os }}
-    continue-on-error: ${{ matrix.os == 'windows-latest' }}  # the runtime makes POSIX calls
+    continue-on-error: ${{ matrix.os == 'windows-latest' }}  # some tests assume POSIX
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

@@ -144,10 +144,13 @@ def test_plans_and_targets_share_weights_which_outlive_the_file(tmp_path):
     path = built(graph, tmp_path, targets=[LOWEST, FOREIGN])
     assert table.nbytes < path.stat().st_size < 1.05 * table.nbytes
     model = glassine.compile(path)
-    built(dense(), tmp_path)
+    if cpu.SYSTEM == "windows":  # which keeps a file while it is mapped
+        with pytest.raises(ModelError, match="cannot write"):
+            built(dense(), tmp_path)
+    else:
+        assert_dense(glassine.compile(built(dense(), tmp_path)))
     (rows,) = model.run({"i": np.array([4095, 0])}).values()
     np.testing.assert_array_equal(rows, table[[4095, 0]])
-    assert_dense(glassine.compile(path))
 
 
 def test_observers_and_the_profile_use_the_models_names(shipped):
@@ -196,9 +199,7 @@ def test_the_command_builds_and_gives_the_same_seeded_results(cli):
 
 
 def test_a_batch_job_runs_a_built_file(cli, tmp_path):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     built(parsed("g (float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path)
     pq.write_table(pa.table({"x": np.float32([1, 2])}), "data.parquet")
     outcome = cli("batch", "m.glassine", "data.parquet", "-o", "results")
@@ -314,6 +315,7 @@ def test_damage_to_large_weights_is_found(tmp_path):
     start = data.index(table[0].tobytes())
     first, second = (data[start + page * 4096 :][:4096] for page in (0, 1))
     for offset, wrong in ((9_000_001, b"\0" * 4), (table.nbytes - 4, b"\0" * 4), (0, second + first)):
+        path = tmp_path / f"{offset}.glassine"  # the last one may still be mapped
         path.write_bytes(data[: start + offset] + wrong + data[start + offset + len(wrong) :])
         with pytest.raises(ModelError, match="do not match their checksum"):
             glassine.compile(path, threads=2)

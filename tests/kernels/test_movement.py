@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -235,6 +236,7 @@ def test_seeded_draws_are_those_of_the_reference(op, each_target):
     check(lambda x: op(x, seed=3.0) + x, [{"n": 1}, {"n": 700}], x=f32["n", 7])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="NumPy draws them there")
 def test_unseeded_draws_are_new_in_each_run_and_well_distributed():
     def draws(x):
         return [ops.RandomNormalLike(x, mean=1.0, scale=2.0), ops.RandomUniformLike(x, low=-1.0, high=3.0)]
