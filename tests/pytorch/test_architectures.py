@@ -91,7 +91,10 @@ ARCHITECTURES = {
 
 
 def small(name, kind=transformers.AutoModel, **settings):
-    return kind.from_config(transformers.AutoConfig.for_model(name, **ARCHITECTURES[name][0] | settings)).eval()
+    module = kind.from_config(transformers.AutoConfig.for_model(name, **ARCHITECTURES[name][0] | settings)).eval()
+    for parameter in module.parameters():  # biases start as zeros and gains as ones, which would hide their loss
+        parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return module
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
