@@ -35,7 +35,7 @@ def read(source: Any) -> Graph:
     """Return the graph of a program, of its file or of that file's bytes. It shares no memory with a program."""
     is_live = isinstance(source, torch.export.ExportedProgram)
     files = [] if is_live or isinstance(source, bytes) else [Path(os.fsdecode(resolve(source))).absolute()]
-    program = source if is_live else _load(files[0] if files else io.BytesIO(source))
+    program = source if is_live else _load(files[0] if files else source)
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if str(op) not in TRANSLATIONS}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code
@@ -52,14 +52,18 @@ def read(source: Any) -> Graph:
     return graph
 
 
-def _load(file: Path | io.BytesIO) -> torch.export.ExportedProgram:
+def _load(file: Path | bytes) -> torch.export.ExportedProgram:
     try:
-        for module in _modules_needed(file):
+        for module in _modules_needed(_readable(file)):
             with contextlib.suppress(ModuleNotFoundError):  # a class may be registered under any name
                 importlib.import_module(module)
-        return torch.export.load(file)
+        return torch.export.load(_readable(file))
     except Exception as error:  # PyTorch has no class of its own for a damaged archive
         raise ModelError(f"cannot load {file if isinstance(file, Path) else 'the model'}: {error}") from error
+
+
+def _readable(file: Path | bytes) -> Path | io.BytesIO:
+    return io.BytesIO(file) if isinstance(file, bytes) else file
 
 
 def _modules_needed(file: Path | io.BytesIO) -> list[str]:
