@@ -38,6 +38,15 @@ def test_the_form_with_a_nan_guard_and_keys_transposed_in_three_axes():
     assert fused(check(attend, [*LENGTHS, {"s": 40, "t": 2}], **HEADS, keep=boolean["s", "t"])) == 1
 
 
+@pytest.mark.parametrize("queries", [1, 7])
+def test_a_scale_over_one_does_not_overflow_a_huge_query(queries):
+    graph = trace(lambda q, k, v: Softmax(scores(q, k) * 3.0) @ v, **HEADS | {"q": f32[2, 3, queries, 20]})
+    model, feed = glassine.compile(graph), feed_for(graph, {"t": 19})
+    feed["q"][..., 4], feed["k"][..., 4] = np.finfo(np.float32).min, 0
+    assert fused(model.plan.steps) == 1
+    assert_close(model.run(feed)["y"], interpret(graph, feed)["y"])
+
+
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e4])
 def test_rows_with_every_key_masked_keep_their_meaning(low):
     check(

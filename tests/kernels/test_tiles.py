@@ -108,10 +108,10 @@ def test_the_residual_stream_of_a_transformer_stays_in_f32():
     assert_close(run(graph, [feed], precision="bf16")[0][0], np.tanh(feed["x"]))
 
 
-@pytest.mark.parametrize(("depth", "features"), [(20, 5), (64, 40)])
-def test_attention(depth, features):
+@pytest.mark.parametrize(("depth", "features", "scale"), [(20, 5, 1 / 6), (64, 40, 1 / 6), (2, 3, 1.25)])
+def test_attention(depth, features, scale):
     def attend(q, k, v, bias, keep):
-        return ops.Softmax(ops.Where(keep, q @ k / 6.0 + bias, np.finfo(np.float32).min), axis=-1) @ v
+        return ops.Softmax(ops.Where(keep, q @ k * scale + bias, np.finfo(np.float32).min), axis=-1) @ v
 
     inputs = {"q": f32[2, "s", depth], "k": f32[2, depth, "t"], "v": f32[2, "t", features], "bias": f32["s", "t"]}
     graph = trace(attend, **inputs, keep=boolean[2, 1, "t"])

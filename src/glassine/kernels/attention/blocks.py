@@ -38,7 +38,7 @@ from glassine.jit import (
 from glassine.jit.math import exp_of_negative
 from glassine.jit.sharing import pieces
 from glassine.jit.tensor import CACHE_LINE, memo, when_new
-from glassine.kernels.attention.heads import Head
+from glassine.kernels.attention.heads import Head, split_scale
 from glassine.kernels.attention.masks import Exclusion
 from glassine.kernels.attention.spans import Packing, of_sample
 from glassine.kernels.matmul import panels
@@ -68,6 +68,7 @@ def attention(
     most = dims.ceildiv(_QUERIES, height)
     blocks = pieces(dims.ceildiv(queries, height), most, 1, batch)
     packed, head, exclusion = memo(), head_kind(keys, depth, features), Exclusion()
+    of_query, of_score = split_scale(scale)
     staged = scratch(f32, most, height, dims.round_up(depth, size))
     sums = scratch(f32, most, height, dims.round_up(features, head.values.shape[-1]))
     peaks, totals = scratch(f32, most, height), scratch(f32, most, height, size)
@@ -90,13 +91,13 @@ def attention(
                 start = number(first + tile) * height
                 rows = [at_most(start + i, queries - 1) for i in range(height)]  # the last query fills the last tile
                 for i in loop(select(key == 0, height, 0)):
-                    head.stage(q[at][at_most(start + i, queries - 1)], staged[tile, i], scale)
+                    head.stage(q[at][at_most(start + i, queries - 1)], staged[tile, i], of_query)
                     peaks[tile, i], totals[tile, i, _vector(0)] = _LOWEST, 0.0
                     following = (*at[:-1], at[-1] + 1) if at else at
                     _prefetch(q[at][start + i + height], y[at][start + i], *(x[following][start + i] for x in (k, v)))
                 biases, kept = ([x[at][row].sliced(0, key, count) for row in rows] if x else [] for x in (bias, keep))
                 live = exclusion.trim(q[at], k[at], v[at], scale, biases, peaks[tile], count) if biases else count
-                greatest = _score(head, staged[tile], key, live, biases, kept, scores)
+                greatest = _score(head, staged[tile], key, live, biases, kept, of_score, scores)
                 fades = _exponentiate(head, scores.sliced(1, 0, live), greatest, peaks[tile], totals[tile], key > 0)
                 _forget_overflow(sums[tile], fades, key > 0)
                 _weigh(head, scores.sliced(1, 0, live), key, fades, sums[tile])
@@ -122,7 +123,7 @@ def _prefetch(*rows: Tensor) -> None:
 
 def _score(
     head: Head, queries: Tensor, key: Any, count: Number, biases: Sequence[Tensor], kept: Sequence[Tensor],
-    scores: Tensor,
+    scale: float, scores: Tensor,
 ) -> list[Number]:  # fmt: skip
     """Fill in `scores[query, :count]`, and -∞ up to a whole vector. Return each row's greatest."""
     height, size, width = queries.shape[0], target().lanes, panels.width()
@@ -137,7 +138,8 @@ def _score(
             peak = greatest[i, _vector(0)]
             for j, total in enumerate(row):
                 place = Lanes(start + j * size, size, left)
-                score = select(kept[i][place], total, 0.0) if kept else total
+                score = total if scale == 1 else total * scale
+                score = select(kept[i][place], score, 0.0) if kept else score
                 score = score + biases[i][place] if biases else score
                 score = score if left is None else select(place.mask, score, -math.inf)
                 scores[i, _vector(place.start)], peak = score, at_least(peak, score)

@@ -35,6 +35,7 @@ from glassine.jit import (
     when,
 )
 from glassine.jit.math import INFINITY, exp_of_negative
+from glassine.kernels.attention.heads import split_scale
 
 _KEYS = 4
 """How many keys are scored at once. Their horizontal sums share their shuffles."""
@@ -144,7 +145,7 @@ def attend_few(
     The heads of `q[..., head, query, depth]` share `k[..., key, depth]` and `v[..., key, feature]`.
     """
     (*batch, sharing, tokens, depth), (keys, features) = q.shape, v.shape[-2:]
-    together = _together(sharing)
+    together, (of_query, of_score) = _together(sharing), split_scale(scale)
     queries, scores = scratch(f32, together, depth), scratch(f32, together, keys + _KEYS)
     totals, sums = scratch(f32, together), scratch(f32, together, features)
     cost = 200 + together * keys * (depth + features) // target().lanes
@@ -153,8 +154,8 @@ def attend_few(
         at, first = tuple(outer), group * together
         for i in loop(together):
             for j in lanes(depth):
-                queries[i, j] = q[(*at, first + i, token, j)] * scale
-        _score(queries, k[at], v[at], scores, 1.0)
+                queries[i, j] = q[(*at, first + i, token, j)] * of_query
+        _score(queries, k[at], v[at], scores, of_score)
         for i in loop(together):
             masks = (x and x[(*at, first + i, token)] for x in (bias, keep))
             totals[i] = _exponentiate(scores[i].sliced(0, 0, keys), *masks)

@@ -19,6 +19,11 @@ from glassine.kernels.movement.transpose import transpose_block
 _UNROLL = 2
 
 
+def split_scale(scale: float) -> tuple[float, float]:
+    """Return the factors for a query and for its scores. Scaling the query is cheaper, but must not overflow it."""
+    return (scale, 1.0) if abs(scale) <= 1 else (1.0, scale)
+
+
 class Head:
     """Holds `keys` and `values` as `[panel, word, column]`, the right operands of the two products."""
 

@@ -37,7 +37,7 @@ from glassine.jit.bfloat16 import to_bf16
 from glassine.jit.math import exp_of_negative, polynomial
 from glassine.jit.tensor import memo, memory, odd_lines, when_new
 from glassine.jit.tiles import SIDE, using_tiles
-from glassine.kernels.attention.heads import Bfloat16Head
+from glassine.kernels.attention.heads import Bfloat16Head, split_scale
 from glassine.kernels.attention.spans import Packing, of_sample
 from glassine.kernels.matmul.amx import multiply_tiles
 
@@ -73,7 +73,7 @@ def attention_on_tiles(
 ) -> None:  # fmt: skip
     """Do what `blocks.attention` does, with the factors of both products rounded to bf16."""
     (*batch, queries, depth), (keys, features), size = q.shape, v.shape[-2:], target().lanes
-    packed, head = memo(), _TileHead(keys, depth, features)
+    packed, head, (of_query, of_score) = memo(), _TileHead(keys, depth, features), split_scale(scale)
     staged = scratch(f32, _QUERIES, odd_lines(head.keys.shape[1]))
     scores, weights = scratch(f32, _QUERIES, odd_lines(_KEYS)), scratch(f32, _QUERIES, odd_lines(_KEYS // 2))
     sums = scratch(f32, _QUERIES, head.values.shape[0] * _WIDTH)
@@ -89,7 +89,7 @@ def attention_on_tiles(
             with when_new(packed, at, batch):
                 head.pack(k[at], v[at])
             for i in loop(height):
-                head.stage(q[at][first + i], staged[i], scale)
+                head.stage(q[at][first + i], staged[i], of_query)
                 peaks[i], totals[i, Lanes(0, size)] = _LOWEST, 0.0
 
             for key in loop(0, select(number(height) > 0, number(at_least(keys, 1)), 0), _KEYS):
@@ -98,6 +98,8 @@ def attention_on_tiles(
                 multiply_tiles(staged, height, head.keys.sliced(0, key // _WIDTH, panels), _by_panel(scores))
                 risen = scratch(f32, _QUERIES)
                 for i in loop(height):
+                    for j in () if of_score == 1 else lanes(count):
+                        scores[i, j] *= of_score
                     masks = (x and x[at][first + i].sliced(0, key, count) for x in (bias, keep))
                     risen[i] = at_least(peaks[i], _mask(scores[i], count, *masks))
                 for i in loop(height):
