@@ -1,6 +1,5 @@
 """Built files, in processes that can import none of the compiler's packages."""
 
-import compileall
 import statistics
 import tempfile
 import time
@@ -13,6 +12,7 @@ from benchmarks.judge import Judge
 from benchmarks.probe import MEGABYTE, Probe
 from benchmarks.race import LEAST_RUNS, ROUND_SECONDS, admitted, alternating
 from benchmarks.suites import Settings
+from benchmarks.suites.startup import write_bytecode
 from benchmarks.table import Column, Table, count_column, ratio_column
 from benchmarks.worker import Worker
 from benchmarks.workloads import F32
@@ -29,7 +29,7 @@ def built(settings: Settings) -> list[Table]:
     """Built files with only NumPy installed: their start against ONNX Runtime's, and their speed against `compile`."""
     import glassine
 
-    compileall.compile_dir(Path(glassine.__file__).parent, quiet=2)  # as pip does, and has done for the peer
+    write_bytecode()
     starts = Table(
         f"New process to first result, ms, {settings.conditions}",
         [count_column(BUILT), count_column(PEER), ratio_column(START_RATIO)],

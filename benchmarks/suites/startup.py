@@ -1,8 +1,10 @@
 """From a new process to the first result: how long it takes and how much memory."""
 
+import compileall
 import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.engines import Engine
 from benchmarks.judge import Judge
@@ -19,8 +21,16 @@ WARM, COLD = "glassine warm", "glassine cold"
 WARM_RATIO, COLD_RATIO = "warm / onnxruntime", "cold / openvino"
 
 
+def write_bytecode() -> None:
+    """Compile glassine's Python, as pip has done for the peers. A checkout may have none, and be unable to keep any."""
+    import glassine
+
+    compileall.compile_dir(Path(glassine.__file__).parent, quiet=2)
+
+
 def startup(settings: Settings) -> list[Table]:
     """Time and peak memory from a new process to the first result, with a warm and an empty cache."""
+    write_bytecode()
     engines = settings.engines()
     # The cold start comes first, because it is what fills the cache for the warm one.
     starts = [

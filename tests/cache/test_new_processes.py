@@ -42,7 +42,7 @@ def test_a_warm_start_imports_no_compiler_until_our_code_changes(start, package)
     assert "glassine.lower" in start()
     modules = start()
     assert not modules & COMPILER
-    assert "llvmlite.binding" not in modules
+    assert not modules & {"llvmlite.binding", "glassine.onednn.primitives"}
     (package / "dims.py").touch()
     assert "glassine.lower" not in start()
     with open(package / "kernels" / "gemm.py", "a") as file:

@@ -6,12 +6,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from glassine.errors import OptionError
 from glassine.onednn.library import lock
-from glassine.onednn.primitives import Entry, build
-from glassine.onednn.problems import Problem
+
+if TYPE_CHECKING:
+    from glassine.onednn.primitives import Entry
+    from glassine.onednn.problems import Problem
 
 
 class PrimitiveCache:
@@ -66,6 +68,8 @@ class PrimitiveCache:
                 self._entries.move_to_end(key)
                 return self._entries[key]
             self.misses += 1
+            from glassine.onednn.primitives import build  # every start imports this module, and few need that one
+
             entry = build(problem)
             if self._capacity != 0:
                 self._entries[key] = entry
