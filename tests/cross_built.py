@@ -6,6 +6,7 @@ from pathlib import Path
 import emulate
 import numpy as np
 import pytest
+from kernel_families import shared_families
 from native import assert_close, weights
 
 import glassine
@@ -41,16 +42,9 @@ def octets(*shape):
 
 
 def every_family(x, image, sequence, indices, row_bytes, image_bytes):
-    heads = ops.Reshape(x, np.int64([1, 2, -1, 32]))
-    wide = ops.Conv(ops.Conv(image, weights(64, 64, 1, 1)), weights(64, 64, 3, 3), pads=(1, 1, 1, 1))
-    strided = ops.Conv(wide, weights(8, 64, 3, 3), strides=(2, 2))
-    return {
+    return shared_families(x, image, sequence, indices) | {
         "gemm": ops.Tanh(x @ weights(64, 75)),
-        "convolutions": ops.MaxPool(ops.Conv(strided, weights(8, 1, 3, 3), group=8), kernel_shape=(2, 2)),
-        "attention": ops.Attention(heads, heads, heads),
-        "recurrent": ops.LSTM(sequence, weights(1, 32, 6), weights(1, 32, 8)),
         "reductions": ops.Softmax(ops.LayerNormalization(x, weights(64)), axis=-1),
-        "indexing": ops.Gather(x, indices),
         "int8 gemm": ops.MatMulInteger(row_bytes, octets(93, 37).view(np.int8)),
         "int8 convolution": ops.ConvInteger(image_bytes, octets(19, 21, 3, 3).view(np.int8), strides=(2, 2)),
         "4-bit": MatMulNBits(x, octets(16, 2, 16), weights(32), K=64, N=16, bits=4, block_size=32),

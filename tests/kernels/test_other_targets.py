@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from kernel_families import shared_families
 from native import weights
 
 from glassine import ops
@@ -16,16 +17,9 @@ ELF_MACHINES = {"neon": 183, "avx2": 62}
 
 def every_family(x, image, sequence, indices, octets):
     nibbles = np.ones((16, 2, 16), np.uint8)
-    heads = ops.Reshape(x, np.int64([1, 2, -1, 32]))
-    wide = ops.Conv(ops.Conv(image, weights(64, 64, 1, 1)), weights(64, 64, 3, 3), pads=(1, 1, 1, 1))
-    strided = ops.Conv(wide, weights(8, 64, 3, 3), strides=(2, 2))
-    return {
+    return shared_families(x, image, sequence, indices) | {
         "gemm": ops.Tanh(x @ weights(64, 24)),
-        "convolutions": ops.MaxPool(ops.Conv(strided, weights(8, 1, 3, 3), group=8), kernel_shape=(2, 2)),
-        "attention": ops.Attention(heads, heads, heads),
-        "recurrent": ops.LSTM(sequence, weights(1, 32, 6), weights(1, 32, 8)),
         "reductions": ops.ArgMax(ops.Softmax(ops.LayerNormalization(x, weights(64)), axis=-1), axis=1),
-        "indexing": ops.Gather(x, indices),
         "int8": ops.MatMulInteger(octets, np.ones((64, 16), np.int8)),
         "4-bit": MatMulNBits(x, nibbles, weights(32), K=64, N=16, bits=4, block_size=32, accuracy_level=4),
     }
