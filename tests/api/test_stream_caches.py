@@ -34,13 +34,15 @@ def past(length):
 def test_appending_in_place_gives_what_feeding_the_cache_back_gives(executor):
     stream, state = glassine.Stream(DECODER, CARRY, executor=executor), past(0)
     assert [port.name for port in stream.inputs] == ["x"]
-    assert "Concat" not in [step.operator for step in stream._model.plan.steps]
+    places = set()
     for seed, count in enumerate((3, 1, 0, 60, 1, 200, 1)):
         expected, found = interpret(GRAPH, tokens(count, seed) | state), stream.run(tokens(count, seed))
         state = {"past_key": expected["present_key"], "past_value": expected["present_value"]}
         assert list(found) == ["y", "old"]
         for name, value in found.items():
             assert_close(value, expected[name])
+        places.add(stream._state["past_key"].contents.ctypes.data)
+    assert len(places) <= 5
 
 
 def test_given_caches_forks_pickles_and_failed_runs_change_nothing_else():

@@ -13,10 +13,6 @@ from glassine.runtime.process import delaying_forks
 
 TOTAL = " (total length)"
 """Ends the name of an output that says how many positions the caches of GroupQueryAttention had to hold."""
-FILLED = " (filled)"
-"""Follows the name of a cache that a Concat extends, for an empty input with the shape of its contents and then 0."""
-GROWTH = " (growth)"
-"""Follows the name of such a cache, for an empty output whose declared length is what a run appends."""
 
 
 class CarryingSource(Source):

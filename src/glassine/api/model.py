@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from glassine.api.steps import ModelOperator, Relay
 from glassine.errors import GlassineError, ModelError
 from glassine.runtime import Executor, Plan, Program
 from glassine.runtime.failures import AssumptionFailed
+from glassine.runtime.lending import Loan
 from glassine.runtime.observers import Observable, Observer, checked
 
 if TYPE_CHECKING:
@@ -27,13 +29,16 @@ class _Variant:
         self.program, self.ports, self.options = program, ports, options
         self.idle: list[Executor] = []
 
-    def call(self, inputs: list[Any], timeout: float | None, observers: Any) -> list[Any]:
+    def call(self, inputs: list[Any], timeout: float | None, observers: Any, loan: Loan | None = None) -> list[Any]:
         try:
             executor = self.idle.pop()
         except IndexError:
             executor = Executor(self.program, threads=self.options.threads, memory_limit=self.options.memory_limit)
         try:
-            results = executor.call(inputs, timeout, observers)
+            if loan is None:
+                results = executor.call(inputs, timeout, observers)
+            else:
+                results = executor._call_in(loan, inputs, timeout, observers)
         except GlassineError:  # anything else may come from a signal, at any line, so that executor is not used again
             self.idle.append(executor)
             raise
@@ -97,9 +102,7 @@ class Model(Observable):
             from glassine.api.capture import run_capturing  # it imports the compiler
 
             return run_capturing(self, graph, feed, capture, timeout, observers or ())
-        observers = self._observers if observers is None else (*self._observers, *map(checked, observers))
-        if observers or self._watched:
-            observers = (*observers, Relay(self.plan, self._watched))
+        observers = self._watching(observers) if observers is not None or self._observers or self._watched else ()
         inputs = as_they_are(feed, self._forms) or self._check(feed)
         if inputs is not None:
             try:
@@ -111,6 +114,20 @@ class Model(Observable):
             self._general = _Variant(self._recipe.build(general=True).program, list(self.inputs), self._recipe.options)
         inputs = [conform(feed.get(port.name, port.default), port.type, port.name) for port in self.inputs]
         return dict(zip(self._names, self._general.call(inputs, timeout, observers)))
+
+    def _run_in(
+        self, loan: Loan, feed: Mapping[str, Any], timeout: float | None, observers: Iterable[Observer] | None
+    ) -> dict[str, Any] | None:
+        """Do `run` in memory that the caller lends, or return `None` if the usual plan does not serve this feed."""
+        if (inputs := as_they_are(feed, self._forms) or self._check(feed)) is not None:
+            with contextlib.suppress(AssumptionFailed):
+                return dict(zip(self._names, self._usual.call(inputs, timeout, self._watching(observers), loan)))
+        return None
+
+    def _watching(self, observers: Iterable[Observer] | None) -> tuple[Observer, ...]:
+        """Return all observers of a run that has these of its own."""
+        found = self._observers if observers is None else (*self._observers, *map(checked, observers))
+        return (*found, Relay(self.plan, self._watched)) if found or self._watched else ()
 
     def _check(self, feed: Any) -> list[Any] | None:
         """Return the inputs of the usual plan, or `None` if the feed overrides a default."""

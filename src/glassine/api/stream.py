@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from glassine import dims
-from glassine.api.carrying import FILLED, GROWTH, TOTAL, CarryingSource
+from glassine.api.appending import Lender, room_for, with_room
+from glassine.api.carrying import TOTAL, CarryingSource
 from glassine.api.compiler import compile
 from glassine.api.inputs import Port, check_names, conform
-from glassine.dims import Dim, Shape, Symbol
+from glassine.dims import Shape
 from glassine.dtypes import TensorType
 from glassine.errors import InputError
 from glassine.runtime.plan import NativeStep
-
-_LEAST_ROOM = 64
-
-
-class _Appended(NamedTuple):
-    """A cache that a Concat extends: along which axis, and by how much, in terms of the feed's sizes."""
-
-    axis: int
-    growth: Dim
 
 
 class Stream:
@@ -35,23 +28,16 @@ class Stream:
     another that shares its code and weights.
     """
 
-    _appended: Mapping[str, _Appended] = {}  # pickles of version 0.1.0 have none
-
     def __init__(self, source: Any, carry: Mapping[str, str], **options: Any) -> None:
         origin = CarryingSource(source, carry, in_place=options.get("backend") != "reference")
         self._model = model = compile(origin, **options)
         inputs, outputs = ({port.name: _shape(port) for port in ports} for ports in (model.inputs, model.outputs))
-        self._carried = origin.pairs([name for name in outputs if not name.endswith((TOTAL, GROWTH))], inputs)
-        self._appended = {
-            name: _Appended(_differing_axis(shape, inputs[name + FILLED]), outputs[name + GROWTH][0])
-            for name, shape in inputs.items()
-            if name + GROWTH in outputs
-        }
+        self._carried = origin.pairs([name for name in outputs if not name.endswith(TOTAL)], inputs)
         updated = (name for step in model.plan.steps if isinstance(step, NativeStep) for name in step.updates)
-        self._caches = {name: dims.fixed(inputs[name][1::2]) for name in updated if name not in self._appended}
+        self._caches = {name: dims.fixed(inputs[name][1::2]) for name in updated}
         """The heads and the width of each cache of GroupQueryAttention that grows in place."""
         self._totals = dict.fromkeys(name for name in outputs if name.endswith(TOTAL))
-        self._states = {*self._caches, *self._carried.values(), *self._appended, *(x + FILLED for x in self._appended)}
+        self._states = {*self._caches, *self._carried.values()}
         self._state: dict[str, Any] = {}
         self._length = self._room = 0
 
@@ -81,7 +67,7 @@ class Stream:
     def fork(self) -> Stream:
         """Return a stream that goes on from the same point, independently of this one."""
         other = copy.copy(self)
-        other._state = self._state | {x: self._state[x].copy() for x in (*self._caches, *self._appended) if self._state}
+        other._state = self._state | {x: self._state[x].copy() for x in self._caches if self._state}
         return other
 
     def _advance(self, feed: Any, timeout: float | None) -> dict[str, Any]:
@@ -90,38 +76,26 @@ class Stream:
         if self._caches:  # a guess, to spare a second run: a feed is about as long as its tokens
             self._reserve(max(self._length + 1, 0, *map(_tokens, feed.values())))
         given = {name: value for name, value in feed.items() if name not in self._states}
-        extents = self._make_room(given) if self._appended else {}
         while True:
-            outputs = self._model.run(given | self._state, timeout=timeout)
+            outputs = self._run(given | self._state, timeout)
             length = max((int(outputs.pop(name).item()) for name in self._totals), default=0)
             if not self._reserve(length):
                 break
         self._length = length
-        self._state |= {name: outputs.pop(output) for output, name in self._carried.items()} | extents
-        for name in self._appended:
-            del outputs[name + GROWTH]
+        self._state |= {name: outputs.pop(output) for output, name in self._carried.items()}
         return outputs
 
-    def _make_room(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Enlarge each appended cache that this run would overfill, and return the extents that they will then have."""
-        ports = self.inputs
-        check_names(given, ports)
-        sizes: dict[Symbol | None, Dim] = {}
-        for port in ports:
-            if port.name in given and (declared := _shape(port)):
-                sizes |= zip(map(dims.as_symbol, declared), conform(given[port.name], port.type, port.name).shape)
-        growths = {each.growth: 0 for each in self._appended.values()}
-        growths = {growth: max(*dims.fixed([dims.substitute(growth, sizes)]), 0) for growth in growths}
-        extents = {}
-        for name, (axis, growth) in self._appended.items():
-            old, shape = self._state[name], list(self._state[name + FILLED].shape)
-            filled, shape[axis] = shape[axis], shape[axis] + growths[growth]
-            extents[name + FILLED] = np.empty(shape, old.dtype)
-            if shape[axis] > old.shape[axis]:
-                contents = (*[slice(None)] * axis, slice(filled))
-                self._state[name] = _buffer(old, axis, shape[axis])
-                self._state[name][contents] = old[contents]
-        return extents
+    def _run(self, feed: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+        if self._lender is None:
+            return self._model.run(feed, timeout=timeout)
+        return self._lender.append(feed, timeout)
+
+    @functools.cached_property
+    def _lender(self) -> Lender | None:
+        """What appends to the caches that a Concat extends, if there are any and each is carried to its own input."""
+        lender = Lender(self._model)
+        is_carried = all(self._carried.get(present) == past for past, present in lender.growing.items())
+        return lender if lender.growing and is_carried else None
 
     def _start(self, feed: Any) -> None:
         """Take the carried inputs that the feed gives, and make those that there are not yet."""
@@ -140,9 +114,6 @@ class Stream:
                 state[port.name] = copy.deepcopy(given[port.name])
             elif port.name in self._states and port.name not in state:
                 state[port.name] = self._blank(port, sizes, given)
-        for name in self._appended:
-            if name in given or name not in self._state:
-                state[name + FILLED] = np.empty((*state[name].shape, 0), state[name].dtype)
         self._state = state
         rooms = [state[name].shape[2] for name in self._caches]
         self._length, self._room = max(rooms, default=0), 0
@@ -164,27 +135,9 @@ class Stream:
         if length <= self._room:
             return False
         for name in self._caches:
-            old = self._state[name]
-            self._state[name] = _buffer(old, 2, length)
-            self._state[name][:, :, : min(self._length, old.shape[2])] = old[:, :, : self._length]
-        self._room = _room_for(length)
+            self._state[name] = with_room(self._state[name][:, :, : self._length], 2, length)
+        self._room = room_for(length)
         return True
-
-
-def _differing_axis(one: Shape, other: Shape) -> int:
-    return [a == b for a, b in zip(one, other)].index(False)
-
-
-def _room_for(length: int) -> int:
-    return dims.round_up(2 * length, _LEAST_ROOM)
-
-
-def _buffer(like: np.ndarray, axis: int, length: int) -> np.ndarray:
-    """Return zeros like an array, but with ample room for `length` positions along `axis`."""
-    try:
-        return np.zeros((*like.shape[:axis], _room_for(length), *like.shape[axis + 1 :]), like.dtype)
-    except MemoryError as error:
-        raise InputError(f"there is no memory for a cache of {length} positions") from error
 
 
 def _names(feed: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from glassine import dims
 from glassine.api.inputs import Port
@@ -15,6 +16,7 @@ from glassine.jit import Tensor
 from glassine.jit.compiler import Code
 from glassine.jit.system import FAILURE_WORDS
 from glassine.runtime.instructions import Described, Opcode
+from glassine.runtime.plan import ROOM
 from glassine.runtime.program import Grow, GuardFailure, LaunchFailure, Program, Request, SizeMismatch
 from glassine.runtime.writer import Writer
 
@@ -119,7 +121,8 @@ class ProgramTable:
         slot = self.program.slots[name]
         found = slot.type if slot.constant is None else TensorType.of(slot.constant)
         assert isinstance(found, TensorType)
-        return slot.view or Tensor.dense(name, found.dtype, found.shape)
+        view = slot.view or Tensor.dense(name, found.dtype, found.shape)
+        return replace(view, strides=tuple(dims.substitute(stride, {ROOM: 0}) for stride in view.strides))
 
     def _request(self, request: Request) -> tuple[str, int, int, str] | None:
         """Return the fields of a `struct request` after its position, or `None` if a library never stops for it."""

@@ -40,7 +40,7 @@ class Draft:
     outputs: list[str] = field(default_factory=list)
     temporaries: list[str] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
-    in_place: Sequence[tuple[str, str]] = ()
+    in_place: list[tuple[str, str]] = field(default_factory=list)
     binds: dict[Symbol, Tensor] = field(default_factory=dict)
     updates: tuple[str, ...] = ()
     flops: Dim = 0
@@ -75,9 +75,14 @@ class Builder(Operands):
 
     def destination(self) -> Destination:
         """Return the one output, behind the formula of the elementwise nodes that share the step."""
-        self._draft.in_place = self._layout.in_place.get(self._group, ())
+        self._draft.in_place = list(self._layout.in_place.get(self._group, ()))
         loaded = self.loaded()
         return Destination(self.output(), loaded, self._group.terms)
+
+    @property
+    def in_place(self) -> list[tuple[str, str]]:
+        """The pairs of an input's and an output's storage that may be one. More can be added."""
+        return self._draft.in_place
 
     def temporary(self, dtype: DType, *shape: Dim) -> Tensor:
         """Return storage that lasts for this step."""

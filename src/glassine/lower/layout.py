@@ -19,6 +19,7 @@ from glassine.dtypes import Type, string
 from glassine.ir import Graph, Input, Value
 from glassine.jit import Tensor
 from glassine.kernels.traversal import memory_order
+from glassine.lower import caches
 from glassine.lower.candidate import Offer, Order
 from glassine.lower.fusion import Group
 from glassine.lower.obstacles import typed_regions
@@ -118,14 +119,16 @@ def lay_out(graph: Graph, declared: Sequence[Type | None], groups: Mapping[Graph
     layout, names = Layout(), []
     for value, given in zip(graph.inputs, declared):
         names.append(layout.slots.add(value.name, Slot(plain(given), origins=value.origins)))
+    growing = caches.growing_caches(graph, groups[graph])
     for value, given, name in zip(graph.inputs, declared, names):
         layout.held[value] = name
         # Guards may have shown its sizes to be simpler ones. Strings have no bytes to view, and only NumPy reads them.
-        if value.type != given and value.dtype is not string:
+        if value in growing or (value.type != given and value.dtype is not string):
             view = Tensor.dense(name, value.dtype, value.shape)
+            view = caches.contents(name, value, growing[value][1]) if value in growing else view
             layout.held[value] = layout.slots.add(name, Slot(plain(value.type), view=view, origins=value.origins))
     scope = Scope().enter(graph, (found for given in declared for found in symbols_in(given)))
-    _Walk(layout, scope, groups, graph).run()
+    _Walk(layout, scope, groups, graph, dict(growing.values())).run()
     layout.frames[graph] = Frame(tuple(names), tuple(layout.held[x] for x in graph.outputs.values()), (), scope)
     return layout
 
@@ -141,9 +144,14 @@ class _Part(NamedTuple):
 class _Walk:
     """The walk over the groups of one graph, whose inputs have their slots already."""
 
-    def __init__(self, layout: Layout, scope: Scope, groups: Mapping[Graph, Sequence[Group]], graph: Graph) -> None:
+    def __init__(
+        self, layout: Layout, scope: Scope, groups: Mapping[Graph, Sequence[Group]], graph: Graph,
+        appending: Mapping[Group, int] = {},
+    ) -> None:  # fmt: skip
         self.layout, self.slots, self.scope, self.groups, self.graph = layout, layout.slots, scope, groups, graph
-        self.parts = _parts(groups[graph])
+        self.appending = appending
+        """The groups that extend a cache, each with its axis."""
+        self.parts = {x: part for x, part in _parts(groups[graph]).items() if not self._is_cache(part.whole)}
         self.wholes: dict[Value, tuple[str, tuple[int, ...]]] = {}
         """The slot and the order of each concatenation that a part has been placed in."""
         self.dense_copies: dict[tuple[str, tuple[int, ...]], str] = {}
@@ -185,6 +193,8 @@ class _Walk:
             for value, view in zip(group.outputs, offer.view(node, operands)):
                 self._alias(value, view, group)
             return
+        if group in self.appending:
+            return self._extend_cache(group, operands.input(0))
         for value in group.outputs:
             name = value.name or group.name
             if not value.has_shape:
@@ -197,6 +207,16 @@ class _Walk:
             layout.held[value] = self.slots.add_storage(name, value.tensor, order, value.origins)
             if offer.writes_in_place:
                 layout.in_place[group] = self._overwritable(operands.loaded(), self.slots.tensor(layout.held[value]))
+
+    def _is_cache(self, value: Value) -> bool:
+        return bool(value.exports) and any(group.leader is value.producer for group in self.appending)
+
+    def _extend_cache(self, group: Group, past: Tensor) -> None:
+        (present,), axis = group.outputs, self.appending[group]
+        held = Slot(present.tensor.with_shape(caches.roomy_shape(present, axis)))
+        buffer = self.slots.add(f"{present.name or group.name}/storage", held)
+        self._alias(present, caches.contents(buffer, present, axis), group)
+        self.layout.in_place[group] = [(past.base, buffer)]
 
     def _alias(self, value: Value, view: Tensor, group: Group) -> None:
         slot = Slot(plain(value.type), None, view, value.origins)

@@ -10,7 +10,6 @@ from glassine import ops
 from glassine.dtypes import DType, TensorType, f32, i8, i32, u8, u16
 from glassine.ir import op
 from glassine.ir.op import INTERNAL
-from glassine.ir.sizes import agree, require_at_most
 from glassine.kernels.elementwise.formula import Call, Literal
 from glassine.ops.nn.convolution import convolve, convolved_shape
 from glassine.ops.nn.integer import product_shape
@@ -173,33 +172,3 @@ def AttendInPlace(
 def _(*inputs: Any, settings: Any) -> Any:
     """The result alone, for checking a run: a reference may not write to its inputs."""
     return GroupQueryAttention.kernels["cpu"](*inputs, **dict(settings))[0]
-
-
-@op(domain=INTERNAL)
-def Filled(buffer: TensorType, extent: TensorType, *, axis: int) -> TensorType:
-    """The start of `buffer` along `axis`. Its shape is that of the empty `extent`, without the last axis."""
-    require_at_most(extent.shape[axis], buffer.shape[axis], "a cache of {} positions has room for only {}")
-    return buffer.with_shape(extent.shape[:-1])
-
-
-Filled.reference(lambda buffer, extent, *, axis: buffer.take(np.arange(extent.shape[axis]), axis))
-
-
-@op(domain=INTERNAL)
-def Append(buffer: TensorType, extent: TensorType, new: TensorType, *, axis: int) -> tuple[TensorType, TensorType]:
-    """Concat(Filled(buffer, extent), new), by writing into `buffer`, and an empty tensor as long as `new`.
-
-    It is as good as pure, since nothing reads the places that it writes but through its result.
-    """
-    problem = f"it joins on axis {axis}, but the sizes of axis"
-    sizes = enumerate(zip(extent.shape[:-1], new.shape, strict=True))
-    shape = tuple(sum(pair) if i == axis else agree(pair, f"{problem} {i}") for i, pair in sizes)
-    require_at_most(shape[axis], buffer.shape[axis], "a cache of {} positions has room for only {}")
-    return buffer.with_shape(shape), buffer.with_shape((new.shape[axis], 0))
-
-
-@Append.reference
-def _(buffer: np.ndarray, extent: np.ndarray, new: np.ndarray, *, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """The results alone, for checking a run: a reference may not write to its inputs."""
-    past = buffer.take(np.arange(extent.shape[axis]), axis)
-    return np.concatenate([past, new], axis), np.empty((new.shape[axis], 0), buffer.dtype)

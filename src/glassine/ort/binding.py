@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """The buffers of a run. Inputs are read where they lie; a result is copied into the buffer bound to it."""
+    """The buffers of a run. Inputs are read where they lie; a result goes into the buffer bound to it."""
 
     def __new__(cls, session: Any) -> Any:
         """A session that runs on the real package gets that package's binding."""
@@ -106,18 +106,19 @@ class IOBinding:
             raise error(ValueError, "this IOBinding was made for another session")
         if not self._buffers:
             raise error(RuntimeError, "no output is bound; call bind_output first")
+        targets = {name: unwrap(buffer) for name, buffer in self._buffers.items() if buffer is not None}
         try:
-            results = session._run_for_values(list(self._buffers), self._inputs, run_options)
+            results = session._run_for_values(list(self._buffers), self._inputs, run_options, targets)
         except GlassineError as problem:
             raise error(RuntimeError, problem) from problem
         filled = []
         for (name, buffer), result in zip(self._buffers.items(), results):
             if buffer is not None:
-                target, array = unwrap(buffer), result.numpy()
+                target, array = targets[name], result.numpy()
                 if (target.shape, target.dtype) != (array.shape, array.dtype) or not target.flags.writeable:
                     found, held = TensorType.of(array), f"{'read-only ' * (not target.flags.writeable)}buffer"
                     raise error(RuntimeError, f'output "{name}" is {found}, but its {held} is {TensorType.of(target)}')
                 filled.append((target, array))
         for target, array in filled:
-            target[...] = array
+            target[...] = array  # NumPy skips a result that lies there already
         self._results = {name: buffer or result for (name, buffer), result in zip(self._buffers.items(), results)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 import glassine
+from glassine.api.appending import Cache, Lender
 from glassine.api.prebuilt import Prebuilt
 from glassine.built.container import is_built
 from glassine.dtypes import OptionalType, TensorType
@@ -37,11 +39,13 @@ from glassine.ort.overrides import overridden, overrides_weights
 from glassine.ort.providers import CPU, ProviderOptions, Providers, check_providers
 from glassine.ort.real import real_class
 from glassine.ort.trace import Trace
-from glassine.ort.values import OrtValue, as_input, wrap
+from glassine.ort.values import OrtValue, as_input, unseen_cache, wrap
 from glassine.runtime.process import delaying_forks
 
 if TYPE_CHECKING:
     from glassine.onnxio.proto import ModelProto
+
+Buffers = Mapping[str, np.ndarray]
 
 
 class _RealSession(Protocol):
@@ -57,6 +61,8 @@ class InferenceSession:
 
     _real_session: _RealSession | None = None
     """The real package's session, if that runs the model."""
+    _lends = True
+    """Whether runs may write into the caller's buffers and append in place."""
 
     def __init__(
         self,
@@ -118,29 +124,45 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Return a list of the outputs that are named, or of all if none is."""
+        return InferenceSession._run(self, output_names, input_feed, run_options)
+
+    def _run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any, buffers: Buffers | None = None
+    ) -> list[Any]:
+        """Do `run`. With `buffers`, the outputs are for `OrtValue`s: they may lie in those, or be `Cache`s."""
         if self._real_session is None:
             try:
-                return self._run_compiled(output_names, input_feed, run_options)
+                return self._run_compiled(names, feed, run_options, buffers)
             except GlassineError as problem:
                 if not (settings.fallback and is_refusal(problem)):
                     raise
                 self._fall_back(problem)
         assert self._real_session is not None
-        return self._real_session.run(output_names, input_feed, as_real(run_options))
+        return list(self._real_session.run(names, feed, as_real(run_options)))
 
     def _run_compiled(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any,
+        buffers: Buffers | None,
     ) -> list[Any]:
         if output_names:
             self._check_outputs(output_names)
         feed, dtypes = input_feed, self._dtypes
+        caches = None if buffers is None else self._growing_caches(input_feed, buffers)
         for name, value in input_feed.items():
             if type(value) is not np.ndarray or value.dtype is not dtypes.get(name):
-                feed = self._convert(input_feed)
+                feed = self._convert(input_feed, caches or {})
                 break
         observers = None if run_options is None else run_observers(run_options)
         try:
-            outputs = self._execute(feed, observers)
+            if buffers is None or not self._lends:
+                outputs = self._execute(feed, observers)
+            elif caches is not None:
+                outputs = self._lender.append(feed, observers=observers)
+            else:
+                outputs = self._lender.fill(feed, buffers, observers)
         except GlassineError as problem:
             self._check_complete(feed)
             is_misuse = isinstance(problem, InputError) or (
@@ -149,14 +171,28 @@ class InferenceSession:
             raise error(InvalidArgument if is_misuse else Fail, problem) from problem
         return [outputs[name] for name in output_names] if output_names else list(outputs.values())
 
+    @functools.cached_property
+    def _lender(self) -> Lender:
+        return Lender(self._model)
+
+    def _growing_caches(self, feed: Mapping[str, Any], buffers: Buffers) -> dict[str, Cache] | None:
+        """Return the caches in a feed that can be appended to, or `None` if this run's will not be such."""
+        growing = self._lender.growing
+        if not (self._lends and growing and buffers.keys().isdisjoint(growing.values())):
+            return None
+        return {name: cache for name in growing if (cache := unseen_cache(feed.get(name), self._dtypes[name]))}
+
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[OrtValue]:
         """Do `run`, and wrap each output."""
-        return self._run_for_values(output_names, input_dict_ort_values, run_options)
+        return self._run_for_values(output_names, input_dict_ort_values, run_options, {})
 
-    def _run_for_values(self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any) -> list[OrtValue]:
-        outputs = InferenceSession.run(self, names, feed, run_options)  # a subclass may give `run` another meaning
+    def _run_for_values(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any, buffers: Buffers
+    ) -> list[OrtValue]:
+        distinct = not names or len(set(names)) == len(names)  # two values must not show one cache
+        outputs = InferenceSession._run(self, names, feed, run_options, buffers if distinct else None)
         return [wrap(x, self._output_types[name]) for name, x in zip(names or self._output_types, outputs)]
 
     def run_async(
@@ -276,9 +312,10 @@ class InferenceSession:
     def _execute(self, feed: Mapping[str, Any], observers: Any) -> dict[str, Any]:
         return self._model.run(feed, observers=observers)
 
-    def _convert(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def _convert(self, feed: Mapping[str, Any], kept: Mapping[str, Cache]) -> dict[str, Any]:
         self._check_complete(feed)
-        return {name: as_input(x, self._ports[name]) if name in self._ports else x for name, x in feed.items()}
+        ports = self._ports
+        return {name: kept.get(name) or (as_input(x, ports[name]) if name in ports else x) for name, x in feed.items()}
 
     def _check_complete(self, feed: Mapping[str, Any]) -> None:
         required = (x for x in self._ports.values() if x.default is None and not isinstance(x.type, OptionalType))

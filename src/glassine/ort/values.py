@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from glassine.api import Port
+from glassine.api.appending import Cache
 from glassine.dtypes import DType, MapType, OptionalType, SequenceType, TensorType, Type, string
 from glassine.errors import UnsupportedError
 from glassine.ort.absent import SPARSE, absent, unsupported
@@ -24,8 +25,19 @@ class OrtValue:
     """A value in CPU memory. A tensor shares its NumPy array's memory."""
 
     def __init__(self, value: Any, type: Type | None = None) -> None:
-        self._value = value
-        self._type = TensorType(DType.of(value.dtype), None) if isinstance(value, np.ndarray) else type
+        self._held = value
+        self._type = TensorType(DType.of(self._peek().dtype), None) if self.is_tensor() else type
+
+    @property
+    def _value(self) -> Any:
+        """What a user may see. A cache that runs append to becomes an array of its own, which they no longer do."""
+        if isinstance(held := self._held, Cache):
+            self._held = vars(self).setdefault("_shown", held.array())  # another thread may have been quicker
+        return self._held
+
+    def _peek(self) -> np.ndarray:
+        """Return the tensor, for its shape and type alone."""
+        return held.contents if isinstance(held := self._held, Cache) else self.numpy()
 
     @classmethod
     def ortvalue_from_numpy(
@@ -98,7 +110,7 @@ class OrtValue:
 
     def shape(self) -> list[int]:
         """Return the size of each axis."""
-        return list(self.numpy().shape)
+        return list(self._peek().shape)
 
     def data_type(self) -> str:
         """Return a name such as "tensor(float)"."""
@@ -106,7 +118,7 @@ class OrtValue:
 
     def element_type(self) -> int:
         """Return ONNX's number for the type of the elements."""
-        return DType.of(self.numpy().dtype).code
+        return DType.of(self._peek().dtype).code
 
     def data_ptr(self) -> int:
         """Return the address of the first element."""
@@ -114,7 +126,7 @@ class OrtValue:
 
     def tensor_size_in_bytes(self) -> int:
         """Return the bytes that the elements take."""
-        return self.numpy().nbytes
+        return self._peek().nbytes
 
     def device_name(self) -> str:
         """Return "cpu"."""
@@ -122,15 +134,15 @@ class OrtValue:
 
     def has_value(self) -> bool:
         """Say whether this is anything but an empty optional."""
-        return self._value is not None
+        return self._held is not None
 
     def is_tensor(self) -> bool:
         """Say whether this is a tensor."""
-        return isinstance(self._value, np.ndarray)
+        return isinstance(self._held, np.ndarray | Cache)
 
     def is_tensor_sequence(self) -> bool:
         """Say whether this is a sequence of tensors."""
-        return isinstance(self._value, list) and all(isinstance(item, np.ndarray) for item in self._value)
+        return isinstance(self._held, list) and all(isinstance(item, np.ndarray) for item in self._held)
 
     def is_sparse_tensor(self) -> bool:
         """Say no: glassine makes every tensor dense."""
@@ -223,6 +235,12 @@ def unwrap(value: Any) -> Any:
     # By address, because its own `numpy` refuses bfloat16 and float8.
     shape = value.shape()
     return at_address(value.data_ptr() if math.prod(shape) else 0, value.element_type(), shape, owner=value)
+
+
+def unseen_cache(value: Any, dtype: np.dtype[Any]) -> Cache | None:
+    """Return the cache of this type in an `OrtValue`, if no user has seen its memory."""
+    held = value._held if isinstance(value, OrtValue) else None
+    return held if isinstance(held, Cache) and held.contents.dtype == dtype else None
 
 
 def as_input(value: Any, port: Port) -> Any:

@@ -93,6 +93,8 @@ class VerifiedSession(InferenceSession):
             self._tally.standard = self._tally.standard or Standard.of(glassine.load(self._compiled_source))
             self._tally.excuse = str(excuse or self._tally.excuse)
 
+    _lends = False  # the real package must find the inputs as they were
+
     def _fall_back(self, problem: Exception) -> None:
         super()._fall_back(problem)
         tallies.setdefault(self._key, self._tally).refusal = str(problem)

@@ -19,7 +19,7 @@ from glassine.runtime.arenas import LENT
 from glassine.runtime.assembly import Assembly, Tables
 from glassine.runtime.instructions import Described, Fixed, Opcode, interpret
 from glassine.runtime.liveness import storage_of
-from glassine.runtime.plan import IfStep, LoopStep, NativeStep, Plan, Slot, Step
+from glassine.runtime.plan import ROOM, IfStep, LoopStep, NativeStep, Plan, Slot, Step
 from glassine.runtime.program import Compute, Edge, LaunchFailure, Member, Poll, Program, Stretch
 from glassine.runtime.regions import assemble_if, assemble_loop
 from glassine.runtime.writer import Writer
@@ -38,6 +38,9 @@ def assemble(plan: Plan) -> Program:
     results = {storage_of(name, slots): name for name in reversed(plan.outputs) if _may_be_lent(slots.get(name))}
     writer = Writer()
     writer.code(Fixed.DISPATCH, dispatch())
+    types = (slot.type for slot in plan.slots.values() if isinstance(slot.type, TensorType))
+    if any(ROOM in dims.symbols_of(*found.known_shape or ()) for found in types):
+        writer.declare(ROOM)
     tables = Tables(slots, steps, writer.allocate(*[0] * 2 * len(steps)), plan.executor == "dag", results)
     assembly = Assembly(plan, writer, tables)
     inputs = tuple(map(assembly.arrival, (*plan.inputs, *_unwritten(plan, slots, set(plan.inputs)))))

@@ -19,6 +19,7 @@ from glassine.runtime.failures import failure
 from glassine.runtime.host import clock
 from glassine.runtime.instructions import FINISHED, LOG_ENTRIES, NEVER, Fixed, Frame
 from glassine.runtime.lanes import Lane, Span
+from glassine.runtime.lending import Loan
 from glassine.runtime.machine import Machine
 from glassine.runtime.observers import Callbacks, Observable, Observer
 from glassine.runtime.plan import OperatorStep, Plan, PythonStep, Step
@@ -130,6 +131,7 @@ class Executor(Observable):
         self._spans: list[Span] | None = None
         self._running = Lock()
         self._timeout: float | None = None
+        self._loan: Loan | None = None
         self._shapes: list[Any] = [None] * len(self.plan.inputs)
         self._ports = [(i, name, program.addresses.get(name)) for i, name in enumerate(self.plan.inputs)]
         self._emptied = dict.fromkeys((*self.plan.inputs, *program.transient))
@@ -209,6 +211,17 @@ class Executor(Observable):
                 self._callbacks.finish()
             self._running.release()
 
+    def _call_in(
+        self, loan: Loan, inputs: Sequence[Any], timeout: float | None, observers: tuple[Observer, ...]
+    ) -> list[Any]:
+        """Do `call` in memory that the caller lends. An output that lies there comes as a read-only view."""
+        self._loan = loan
+        try:
+            return self.call(inputs, timeout, observers)
+        finally:
+            self._loan = None
+            self._machine.repay()
+
     def cancel(self) -> None:
         """Stop the present run, from any thread, before its next step or iteration. It raises `RunError`."""
         self._machine.registers[_CANCELLED] = 1
@@ -265,6 +278,8 @@ class Executor(Observable):
                     shapes[index] = getattr(value, "shape", None)
                 elif register is not None:
                     r[register] = address_of(value)
+        if self._loan is not None:
+            machine.borrow(self._loan)
         try:
             position = lane.resume(lane.address, 0)
             while position in self._direct and not lane.open:
@@ -295,7 +310,8 @@ class Executor(Observable):
         """Give large outputs away and copy the rest. If all lie in arenas, the views serve until the epoch ends."""
         machine, names = self._machine, self.plan.outputs
         values, new = [machine.read(name) for name in names], self._new_outputs
-        given = {name: value for name, value in zip(names, values) if machine.can_give(name, value)}
+        new = new if self._loan is None else new | set(filter(machine.is_lent, names))
+        given = {name: x for name, x in zip(names, values) if name not in new and machine.can_give(name, x)}
         if sum(value.nbytes for value in given.values()) < LENT:
             given = {}
         copied = (x for name, x in zip(names, values) if name not in given and name not in new)

@@ -18,6 +18,8 @@ from glassine.jit.pool import pool
 from glassine.runtime.arenas import LENT_TOGETHER, Arenas, address_of
 from glassine.runtime.host import services
 from glassine.runtime.instructions import NEVER, Fixed
+from glassine.runtime.lending import Loan
+from glassine.runtime.plan import ROOM
 from glassine.runtime.program import FilledSlot, Grow, Program
 
 _EPOCH = int(Fixed.EPOCH)
@@ -36,6 +38,8 @@ class Machine:
         self._shapes: dict[tuple[Dim, ...], list[int]] = {}
         """The shapes of this epoch's views. The caches of a decoder's layers all have the same."""
         self._grown: set[int] = set()
+        self._lent: dict[int, np.ndarray] = {}
+        """The caller's buffers that stand in for arenas in this run, by address."""
         words = aligned(len(program.registers), np.int64)
         self.address = address_of(words)
         words[:] = program.registers
@@ -71,6 +75,38 @@ class Machine:
             new = arenas.reclaim(arena, size, min(2 * size, room)) or arenas.allocate(min(ample, room))
         self._grown.add(arena)
         r[arena], r[arena + 1] = new, arenas.capacity(new)
+
+    def borrow(self, loan: Loan) -> None:
+        """Put the caller's buffers in the place of the arenas of outputs, and of inputs that are stored already."""
+        r, program = self.registers, self.program
+        for name, buffer in loan.buffers.items():
+            if (arena := program.exclusive.get(name)) is None:
+                self.objects[name] = buffer
+                continue
+            if r[arena]:
+                self.arenas.free(r[arena])
+            r[arena], r[arena + 1] = address_of(buffer), buffer.nbytes
+            self._lent[r[arena]] = buffer
+        self._set_room(loan.room)
+
+    def is_lent(self, name: str) -> bool:
+        """Say whether an output lies in a buffer of the caller's."""
+        return name in self.program.exclusive and self.registers[self.program.exclusive[name]] in self._lent
+
+    def repay(self) -> None:
+        """Let go of the caller's buffers."""
+        r = self.registers
+        for arena in self.program.exclusive.values():
+            if r[arena] in self._lent:
+                r[arena], r[arena + 1] = 0, -1
+        self._lent.clear()
+        self._set_room(0)
+
+    def _set_room(self, room: int) -> None:
+        if ROOM in self.program.symbols:
+            self.registers[self.program.symbols[ROOM]] = room
+        self.registers[_EPOCH] += 1
+        self._views.clear()
 
     def can_give(self, name: str, value: Any) -> bool:
         """Say whether `value`, just read from an output, is large and fills most of an arena of its own."""
@@ -141,9 +177,8 @@ class Machine:
         storage = slot.view.base if slot and slot.view else name
         if storage in program.homes:
             start = r[program.homes[storage]]
-            view = self._views[name] = self._view(
-                name, self.arenas.blocks[start], r[program.addresses[storage]] - start
-            )
+            block = self._lent[start] if start in self._lent else self.arenas.blocks[start]
+            view = self._views[name] = self._view(name, block, r[program.addresses[storage]] - start)
             return view
         if storage in program.borrowed:  # nothing that Python holds keeps this memory alive, so it gets a copy
             whole = program.slots[storage].type

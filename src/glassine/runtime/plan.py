@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glassine import dims
 from glassine.dims import Dim, Symbol
 from glassine.dtypes import Type
 from glassine.guards import Guard
@@ -18,6 +19,15 @@ from glassine.runtime.decision import Decision
 
 if TYPE_CHECKING:
     from glassine.ir import Op
+
+ROOM = Symbol("room", "of caches")
+"""For how many positions the buffers of a plan's key-value caches have room. It is 0, so that they are dense, unless
+the caller lends roomier ones."""
+
+
+def with_room(length: Dim) -> Dim:
+    """Return how many positions the buffer of a cache of this length has."""
+    return dims.maximum(ROOM.dim, length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +92,10 @@ class NativeStep(Step):
     launches: tuple[Launch, ...]
     temporaries: tuple[str, ...] = ()
     in_place: tuple[tuple[str, str], ...] = ()
-    """Pairs of an input's and an output's storage, equal in bytes, that may be one if the input dies here."""
+    """Pairs of an input's and an output's storage, equal in bytes, that may be one if the input dies here.
+
+    A cache that is an input of the plan is paired with the output that extends it. The caller may make those one.
+    """
     binds: Mapping[Symbol, Tensor] = field(default_factory=dict)
     """Sizes that the launches work out, each left in an i64 scalar."""
     updates: tuple[str, ...] = ()

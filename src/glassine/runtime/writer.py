@@ -157,6 +157,10 @@ class Writer:
         self._levels[register] = len(self.segments)
         self.emit(Opcode.BIND, register, value, request=request)
 
+    def declare(self, symbol: Symbol) -> None:
+        """Make `symbol` known from the start. It is 0 until Python sets its register."""
+        self.symbols[symbol] = self._computed[symbol] = self.allocate()
+
     def knows(self, *symbols: Symbol) -> bool:
         """Say whether all of `symbols` have been bound."""
         return all(symbol in self._computed for symbol in symbols)

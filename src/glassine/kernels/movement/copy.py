@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from glassine import dims
 from glassine.dtypes import DType, u8, u16, u32, u64
-from glassine.jit import Tensor
+from glassine.jit import In, Out, Tensor, kernel, lanes, select, target
 from glassine.jit.launch import Launch
 from glassine.jit.numbers import is_native
 from glassine.jit.tensor import coalesce
 from glassine.kernels.elementwise.formula import Destination, Literal, Load, Stored
 from glassine.kernels.elementwise.maps import elementwise, evaluate
 from glassine.kernels.movement.transpose import FEW_CHANNELS, interleave, transpose
-from glassine.kernels.traversal import memory_order
+from glassine.kernels.traversal import memory_order, spans
 
 _BITS = {1: u8, 2: u16, 4: u32, 8: u64}
 
@@ -41,6 +41,18 @@ def copy(x: Tensor, y: Tensor) -> Launch:
             outer = [axis for axis in range(last) if axis != inner]
             return transpose.launch(x.transposed(*outer, last, inner), y.transposed(*outer, inner, last))
     return elementwise.launch(Destination(y, (x,), (Load(0),)))
+
+
+def move(x: Tensor, y: Tensor) -> Launch:
+    """Launch y = x for two row-major views of one shape. It does nothing if a run finds them at the same address."""
+    return _move.launch(*coalesce([as_bits(x), as_bits(y)]))
+
+
+@kernel
+def _move(x: In, y: Out) -> None:
+    for row, start, length in spans(y.shape, 2):
+        for j in lanes(select(x.address() == y.address(), 0, length), width=2 * target().lanes):
+            y[(*row, j + start)] = x[(*row, j + start)]
 
 
 def fill(y: Tensor, value: float = 0) -> Launch:

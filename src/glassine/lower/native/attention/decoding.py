@@ -1,24 +1,23 @@
-"""Key-value caches: GroupQueryAttention over one that it copies or extends in place, and appending in place."""
+"""GroupQueryAttention, over a key-value cache that it copies or extends in place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim
 from glassine.dtypes import f32
-from glassine.ir import Node, Value
+from glassine.ir import Input, Node, Value
 from glassine.jit import Tensor
 from glassine.kernels.attention.decoding import Rotary, Texts, attend_to_cache, extend_cache
-from glassine.kernels.movement.copy import copy, fill
+from glassine.kernels.movement.copy import copy, fill, move
 from glassine.lower.builder import Builder
-from glassine.lower.candidate import candidate, view
-from glassine.lower.layout import Operands
+from glassine.lower.candidate import candidate
 from glassine.lower.obstacles import data_dependent, not_f32, ports
-from glassine.lower.operators import Append, AttendInPlace, Filled
+from glassine.lower.operators import AttendInPlace
 from glassine.ops.nn.checks import known_elements
 from glassine.ops.nn.microsoft_attention import GroupQueryAttention
 
@@ -59,7 +58,10 @@ def _attend_and_copy(node: Node, builder: Builder) -> None:
         shape = batch, node.attributes["kv_num_heads"], capacity, width
         cache = replace(builder.output(index), shape=shape) if node.outputs[index:] else builder.temporary(f32, *shape)
         if past:
-            builder.launch(copy(replace(past, shape=(*shape[:2], room, width)), cache.sliced(2, 0, room)))
+            is_alone = node.input(port).has_one_use and node.input(port).producer.op is Input and past.is_dense
+            builder.in_place.extend([(past.base, cache.base)] if is_alone and not node.input(port).exports else [])
+            kept = replace(past, shape=(*shape[:2], room, width))
+            builder.launch((move if is_alone else copy)(kept, cache.sliced(2, 0, room)))
         builder.launch(fill(cache.sliced(2, room, capacity - room)))
         caches.append(cache)
     _attend(node, node.attributes, caches, builder)
@@ -106,19 +108,4 @@ def _attend(node: Node, settings: Mapping[str, Any], caches: list[Tensor], build
     builder.launch(launch, 4 * y.size * (keys.shape[2] if total is None else total))
 
 
-def _contents(node: Node, operands: Operands) -> Sequence[Tensor]:
-    buffer = operands.input(0)
-    return [
-        replace(buffer, shape=node.output.shape),
-        *(Tensor.dense(buffer.base, f32, x.shape) for x in node.outputs[1:]),
-    ]
-
-
-@candidate("appending in place", Append, view=_contents)
-def _append(node: Node, builder: Builder) -> None:
-    buffer, new, axis = builder.input(0), builder.input(2), node.attributes["axis"]
-    builder.update(buffer)
-    builder.launch(copy(new, replace(buffer.sliced(axis, node.input(1).shape[axis], 0), shape=new.shape)))
-
-
-CANDIDATES = _attend_and_copy, _attend_in_place, view(Filled)(_contents), _append
+CANDIDATES = _attend_and_copy, _attend_in_place

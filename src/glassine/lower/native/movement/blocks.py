@@ -9,7 +9,7 @@ from glassine import dims, ops
 from glassine.dims import Dim
 from glassine.ir import Node
 from glassine.jit import Tensor
-from glassine.kernels.movement.copy import as_bits, copy, copy_through
+from glassine.kernels.movement.copy import as_bits, copy, copy_through, move
 from glassine.kernels.movement.padding import pad
 from glassine.kernels.traversal import coalesce_around, memory_order
 from glassine.lower.auction import Context
@@ -39,7 +39,9 @@ def _concatenate(node: Node, builder: Builder) -> None:
     parts, y, axis = _parts(node, builder), builder.destination(), _axis(node)
     for x, start in zip(parts, itertools.accumulate([0, *(x.shape[axis] for x in parts)])):
         block = y.sliced(axis, start, x.shape[axis])
-        if not same_memory(x, block.y):
+        if start == 0 and (x.base, block.y.base) in builder.in_place:
+            builder.launch(move(replace(x, shape=block.shape), block.y))
+        elif not same_memory(x, block.y):
             builder.launch(copy_through(replace(x, shape=block.shape), block))
     if not parts:
         builder.launch(copy(y.y, y.y))  # so that the empty result has storage
