@@ -10,7 +10,7 @@ from glassine.errors import OptionError, RunError, SchemaError
 from glassine.jit import In, Out, Tensor, accumulator, fail_if, kernel, lanes, parallel, rsqrt, targets
 from glassine.jit.direct import run
 from glassine.jit.launch import compiling_for
-from glassine.jit.math import cos, exp_of_negative, sin
+from glassine.jit.math import cos, exp_of_negative, normal_cdf, sin
 
 ROWS, WIDTH = dims.symbol("rows"), dims.symbol("width")
 
@@ -76,6 +76,13 @@ def test_elementary_functions_are_accurate_and_keep_special_values(each_target, 
     x = np.concatenate([magnitudes, -magnitudes]).astype("f")
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(applied(function, x), exact(x.astype("d")).astype("f"), rtol=6e-7, atol=2e-38)
+
+
+def test_the_normal_distribution_is_accurate_and_ends_exactly(each_target):
+    x = np.concatenate([np.linspace(-14, 14, 20001), [-1e30, 1e30, -np.inf, np.inf, -0.0, np.nan]]).astype("f")
+    found = applied(normal_cdf, x)
+    np.testing.assert_allclose(found, [math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()], 0, 2.5e-7)
+    assert found[-6:-1].tolist() == [0, 1, 0, 1, 0.5]
 
 
 def test_booleans_and_narrow_integers_convert(each_target):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from glassine.dtypes import f32, f64, i32
 from glassine.jit.control import variable, when
 from glassine.jit.emitter import emitter
-from glassine.jit.numbers import Number, Operand, at_least, clamp, llvm_type, number, select, unify, vector
+from glassine.jit.numbers import Number, Operand, at_least, at_most, clamp, llvm_type, number, select, unify, vector
 
 INFINITY = float("inf")
 _LOG2_E = 1.4426950408889634
@@ -21,6 +21,7 @@ _PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08  # split as ln 2 i
 
 _SIN = (1.0, -0.16666659, 0.00833305149, -0.00019808524, 2.60337822e-06)
 _EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.0418979672, 0.00829030781)
+_ERF_LIMIT = 3.92
 _ERF_ABOVE = (1.12837915, 0.190407308, 0.052748839, 0.00376565448, 0.000284883814, 2.05008389e-06)
 _ERF_BELOW = (1.0, 0.502076824, 0.114109464, 0.0149692913, 0.00116254508, 3.80917371e-05)
 _TANH_ABOVE = (1.0, 0.133810248, 0.00349558722, 2.06090686e-05, 1.33546443e-08)
@@ -88,9 +89,15 @@ def exp_of_negative(x: Number) -> Number:
 
 def _split_exp(x: Number, bias: int) -> tuple[Number, Number]:
     """Write eˣ as m · 2ⁿ, and return m and a word whose low bits are n + bias."""
-    rounded = x * _LOG2_E + (_ROUNDER + bias)
+    rest, biased = _reduce(x, bias)
+    return polynomial(rest, _EXP), biased
+
+
+def _reduce(x: Number, bias: int, sign: float = 1.0) -> tuple[Number, Number]:
+    """Write x as r + sign · n · ln 2, and return r and a word whose low bits are n + bias."""
+    rounded = x * (sign * _LOG2_E) + (_ROUNDER + bias)
     n = rounded - (_ROUNDER + bias)
-    return polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, _EXP), rounded.view(i32)
+    return x - n * (sign * _LN2_HIGH) - n * (sign * _LN2_LOW), rounded.view(i32)
 
 
 def log(x: Number) -> Number:
@@ -109,9 +116,15 @@ def log(x: Number) -> Number:
 
 
 def sigmoid(x: Number) -> Number:
-    """Return 1 / (1 + e⁻ˣ)."""
-    small = exp_of_negative(-abs(x))
-    return select(x < 0.0, small, 1.0) / (1.0 + small)
+    """Return 1 / (1 + e⁻ˣ). The exponential is a Padé approximant, which shares the division."""
+    if x.dtype is not f32:
+        small = exp_of_negative(-abs(x))
+        return select(x < 0.0, small, 1.0) / (1.0 + small)
+    rest, biased = _reduce(clamp(x, -88.7, 88.0), 127, -1.0)  # at the ends, 2ⁿ is infinite and zero
+    square = rest * rest
+    even, odd = square * 0.1 + 1.0, square * (1 / 120) + 0.5
+    below, above = rest.intrinsic("fmuladd", odd, even), (-rest).intrinsic("fmuladd", odd, even)
+    return below / (above * (biased << 23).view(f32) + below)
 
 
 def sin(x: Number) -> Number:
@@ -145,11 +158,24 @@ def tanh(x: Number) -> Number:
 
 def erf(x: Number) -> Number:
     """Return the error function."""
-    return _saturating(x, 3.92, _ERF_ABOVE, _ERF_BELOW) if x.dtype is f32 else library("erf", x)
+    return _saturating(x, _ERF_LIMIT, _ERF_ABOVE, _ERF_BELOW) if x.dtype is f32 else library("erf", x)
+
+
+def normal_cdf(x: Number) -> Number:
+    """Return (1 + erf(x / √2)) / 2."""
+    if x.dtype is not f32:
+        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+    above = [math.sqrt(0.125) * c / 2**power for power, c in enumerate(_ERF_ABOVE)]
+    below = [c / 2**power for power, c in enumerate(_ERF_BELOW)]
+    return clamp(x * _ratio(x, _ERF_LIMIT * math.sqrt(2), above, below) + 0.5, 0.0, 1.0)
 
 
 def _saturating(x: Number, limit: float, above: Sequence[float], below: Sequence[float]) -> Number:
-    """An odd rational function up to `limit`, and exactly ±1 from there on."""
-    square = x * x
-    inner = x * polynomial(square, above) / polynomial(square, below)
-    return clamp(select(square >= limit * limit, x, inner), -1.0, 1.0)
+    """An odd rational function up to `limit`, and exactly ±1 from about there on."""
+    return clamp(x * _ratio(x, limit, above, below), -1.0, 1.0)
+
+
+def _ratio(x: Number, limit: float, above: Sequence[float], below: Sequence[float]) -> Number:
+    """Divide two polynomials of x², which keep their values beyond `limit`."""
+    square = at_most(x * x, limit * limit)
+    return polynomial(square, above) / polynomial(square, below)

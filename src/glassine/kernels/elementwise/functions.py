@@ -13,7 +13,7 @@ from glassine.dtypes import DType, f64
 from glassine.jit import Number, at_least, at_most, clamp, select
 from glassine.jit.bfloat16 import to_bf16
 from glassine.jit.bytes import round_to_bytes
-from glassine.jit.math import INFINITY, cos, exp_of_negative, library, sin
+from glassine.jit.math import INFINITY, cos, exp_of_negative, library, normal_cdf, sin
 from glassine.kernels.elementwise.narrow import from_bits, to_bits
 
 
@@ -54,8 +54,8 @@ def _clip(x: Number, low: Number | None = None, high: Number | None = None) -> N
 
 def _gelu(x: Number, *, approximate: str) -> Number:
     if approximate == "tanh":
-        return x * (0.5 + 0.5 * jit.tanh(x * math.sqrt(2 / math.pi) * (1.0 + 0.044715 * x * x)))
-    return x * (0.5 + 0.5 * jit.erf(x * math.sqrt(0.5)))
+        return x * jit.sigmoid(x * (x * x * (0.044715 * math.sqrt(8 / math.pi)) + math.sqrt(8 / math.pi)))
+    return x * normal_cdf(x)
 
 
 def _softplus(x: Number) -> Number:
@@ -63,6 +63,13 @@ def _softplus(x: Number) -> Number:
     rounded = 1.0 + small
     # log(1 + small), with the rounding of the sum put back.
     return at_least(x, 0.0) + (jit.log(rounded) + (small - (rounded - 1.0)) / rounded)
+
+
+def _mish(x: Number) -> Number:
+    """x · tanh(softplus(x)), where the tanh is a ratio of polynomials of eˣ. From 20 on it is 1."""
+    power = jit.exp(at_most(x, 20.0))
+    grown = power * (power + 2.0)
+    return x * (grown / (grown + 2.0))
 
 
 def _is_infinite(x: Number, *, detect_negative: int, detect_positive: int) -> Number:
@@ -118,6 +125,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "HardSigmoid": lambda x, *, alpha, beta: clamp(x * alpha + beta, 0.0, 1.0),
     "HardSwish": lambda x: x * clamp(x * (1 / 6) + 0.5, 0.0, 1.0),
     "Softplus": _softplus,
+    "Mish": _mish,
     "Gelu": _gelu,
     "Equal": operator.eq,
     "Less": operator.lt,
@@ -144,10 +152,13 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
 }
 
 FLOAT_ONLY = frozenset(
-    ("Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "LeakyRelu", "Sigmoid", "Softplus", "Gelu")
-)
+    (
+        "Pow", "Reciprocal", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "LeakyRelu", "Sigmoid", "Softplus",
+        "Mish", "Gelu",
+    )
+)  # fmt: skip
 
-CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu"), 8) | {"Div": 4, "Sqrt": 5}
+CYCLES = dict.fromkeys(("Exp", "Log", "Tanh", "Erf", "Sigmoid", "Gelu", "Mish"), 8) | {"Div": 4, "Sqrt": 5}
 CYCLES |= dict.fromkeys(("Softplus", "Sin", "Cos"), 20)
 CYCLES |= dict.fromkeys(("Asin", "Acos", "Atan", "Pow", "Mod"), 150)
 """The rough cost of a vector of each function that takes more than a cycle."""
