@@ -99,3 +99,12 @@ def test_an_input_is_never_overwritten_in_place():
     kept = x.copy()
     assert_close(glassine.compile(trace(lambda x: Relu(x), x=f32[100])).run({"x": x})["y"], np.maximum(kept, 0))
     assert (x == kept).all()
+
+
+def test_mish_is_recognised_and_right_at_the_extremes(each_target):
+    graph = trace(lambda x: x * ops.Tanh(ops.Softplus(x)), x=f32["n"])
+    x = np.concatenate([np.linspace(-80, 80, 1001), [0, -1e30, 1e30, np.inf, -np.inf, np.nan]]).astype("f")
+    model = glassine.compile(graph)
+    assert [step.operator for step in model.plan.steps] == ["Mish"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(model.run({"x": x})["y"], interpret(graph, {"x": x})["y"], rtol=1e-6)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native import check, weights
+from native import assert_close, check, weights
 
 import glassine
 from glassine import ops
@@ -138,3 +138,30 @@ def test_einsum_is_native():
 @pytest.mark.parametrize("dtype", [f32, f64])
 def test_inverse_angles_are_native(dtype):
     check(lambda x: [ops.Asin(ops.Sin(x) * 0.9), ops.Acos(ops.Sin(x) * 0.9), ops.Atan(x)], x=dtype[19])
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (6, 1), (6, 6), (40, 8), (70, 2), (96, 32)])
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_group_normalisation_as_pytorch_spells_it_copies_nothing(each_target, channels, groups, is_channels_last):
+    def function(x):
+        x = (ops.Transpose(x, perm=(0, 3, 1, 2)) if is_channels_last else x) + 30.0
+        grouped = ops.Reshape(x, [0, groups, -1])
+        y = ops.Reshape(ops.InstanceNormalization(grouped, weights(groups), weights(groups, seed=2)), ops.Shape(x))
+        return ops.Relu(y * weights(channels, 1, 1) + weights(channels, 1, 1, seed=2))
+
+    runs = [{"n": 1, "h": 1, "w": 3}, {"n": 2, "h": 16, "w": 8}, {"n": 3, "h": 13, "w": 31}]
+    steps = check(function, runs, x=f32["n", "h", "w", channels] if is_channels_last else f32["n", channels, "h", "w"])
+    assert [step.operator for step in steps] == ["Add", "StandardizeGroups"]
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 1e18])
+def test_an_odd_value_stays_in_its_group(odd):
+    def function(x):
+        return ops.GroupNormalization(ops.Transpose(x, perm=(0, 2, 1)), weights(12), weights(12), num_groups=3)
+
+    graph, x = trace(function, x=f32["n", "t", 12]), weights(2, 300, 12)
+    x[1, 200, 5] = odd
+    model = glassine.compile(graph)
+    with np.errstate(all="ignore"):
+        assert_close(model.run({"x": x})["y"], interpret(graph, {"x": x})["y"])
+    assert [model.run({"x": x[cut]})["y"].size for cut in (np.s_[:0], np.s_[:, :0])] == [0, 0]

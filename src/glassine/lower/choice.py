@@ -24,7 +24,7 @@ from glassine.lower.native import (
 from glassine.lower.native.attention import decoding, fused, packed
 from glassine.lower.native.convolution import algorithms, transposed
 from glassine.lower.native.movement import blocks, indexing, resize, views
-from glassine.lower.native.reduction import pooling, products, reduce, search
+from glassine.lower.native.reduction import groups, pooling, products, reduce, search
 from glassine.lower.obstacles import typed_regions
 from glassine.lower.onednn import primitives
 from glassine.lower.operators import Sizes, Widened
@@ -40,6 +40,7 @@ CANDIDATES: tuple[Candidate, ...] = (
     resize.resize,
     *generate.CANDIDATES,
     *reduce.CANDIDATES,
+    groups.groups,
     *search.CANDIDATES,
     pooling.pooling,
     *matmul.CANDIDATES,

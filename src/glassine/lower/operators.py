@@ -59,6 +59,18 @@ FromBits.reference(lambda bits, *, dtype: bits.view(dtype.numpy).astype(np.float
 ToBits.reference(lambda x, *, dtype, demanded: x.astype(dtype.numpy).view(np.uint16))
 
 
+@op(domain=INTERNAL, dtypes={"x": (f32,)})
+def StandardizeGroups(x: TensorType, *, groups: int, epsilon: float) -> TensorType:
+    """GroupNormalization with no scale and no bias."""
+    return x.with_shape(x.shape)
+
+
+@StandardizeGroups.reference
+def _(x: np.ndarray, *, groups: int, epsilon: float) -> np.ndarray:
+    scale, bias = np.ones(x.shape[1], x.dtype), np.zeros(x.shape[1], x.dtype)
+    return ops.GroupNormalization.kernels["cpu"](x, scale, bias, num_groups=groups, epsilon=epsilon)
+
+
 @op(domain=INTERNAL, dtypes={"a": (u8,), "b": (i8,)})
 def ByteMatMul(a: TensorType, b: TensorType) -> TensorType:
     """a @ b in int32."""

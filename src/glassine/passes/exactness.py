@@ -26,7 +26,7 @@ PRODUCTS = frozenset(
 _NORMALIZATIONS = frozenset(
     (
         "LayerNormalization", "RMSNormalization", "InstanceNormalization", "GroupNormalization",
-        "SimplifiedLayerNormalization",
+        "SimplifiedLayerNormalization", "StandardizeGroups",
     )
 )  # fmt: skip
 _STEPS = frozenset(

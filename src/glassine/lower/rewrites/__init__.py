@@ -23,6 +23,7 @@ from glassine.lower.rewrites.constants import convert_constants, view_constants,
 from glassine.lower.rewrites.convolutions import convolutions
 from glassine.lower.rewrites.dequantize import quantized_patterns
 from glassine.lower.rewrites.integer import integer_products
+from glassine.lower.rewrites.layers import layers
 from glassine.lower.rewrites.narrow import in_float32
 from glassine.lower.rewrites.projections import merged_projections
 from glassine.lower.rewrites.requantize import requantization
@@ -75,6 +76,7 @@ def cpu_rules(context: Context, rounding: Rounding) -> RuleSet:
         in_float32(context, rounding),
         requantization(rounding),
         ROW_QUANTIZATION,
+        layers(rounding),
         convolutions(context),
         classical.RULES,
         _decomposition(context),

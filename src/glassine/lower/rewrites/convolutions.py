@@ -17,7 +17,7 @@ from glassine.rewrite import RuleSet, rule
 
 _ACTIVATIONS = (
     ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Relu, ops.LeakyRelu, ops.Clip, ops.Sigmoid, ops.HardSigmoid, ops.HardSwish,
-    ops.Tanh, ops.Erf, ops.Gelu, ops.Softplus,
+    ops.Tanh, ops.Erf, ops.Gelu, ops.Softplus, ops.Mish,
 )  # fmt: skip
 _MOST_TERMS = 16
 
