@@ -20,7 +20,7 @@ _PREFERRED = {
 }
 """For each kernel, the candidates, number formats or engines that stand for it."""
 
-_IS_POSSIBLE = {"paired": target().lanes == 16, "onednn": bool(onednn.status())}
+_IS_POSSIBLE = {"paired": target().lanes >= 8, "onednn": bool(onednn.status())}
 
 KERNELS = tuple(name for name in _PREFERRED if _IS_POSSIBLE.get(name, True))
 """The kernels that can be forced on this machine."""

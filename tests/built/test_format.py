@@ -104,7 +104,7 @@ def test_the_words_that_stored_code_shares_with_python_stay_where_they_are():
 
 
 def test_targets_keep_their_names():
-    names = "amx zen5 zen4 avx512vnni avx512 avxvnni avx2 sse2 i8mm dotprod neon"
+    names = "amx zen5 zen4 avx512vnni avx512 avxvnni zen3 avx2 sse2 i8mm dotprod neon"
     assert " ".join(targets.named(name).name for name in names.split()) == names
 
 

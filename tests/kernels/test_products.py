@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from forcing import forced
 from native import assert_close, check, weights
 
 import glassine
@@ -32,7 +33,15 @@ def test_few_rows_against_streamed_weights_give_the_bits_of_many(each_target, pr
         assert np.array_equal(model.run({"x": x[:rows], "z": z[:rows]})["y"], many[:rows])
 
 
-PAIRS = pytest.mark.skipif(not target().has_spare_adders, reason="this CPU does not pair products")
+@pytest.fixture
+def pairing():
+    if not target().has("fma"):
+        pytest.skip("this CPU cannot pair products")
+    with forced("paired"):
+        yield
+
+
+PAIRS = pytest.mark.usefixtures("pairing")
 
 
 def product(x, w, **options):
@@ -60,6 +69,24 @@ def test_pairing_keeps_its_accuracy_whatever_the_scales_of_rows_and_columns(spre
     assert (abs(found - x.astype("f8") @ w) / (abs(x) @ abs(w))).max() < 2e-6
 
 
+@PAIRS
+def test_plain_rows_may_lie_anywhere_among_paired_ones():
+    x, w, random = weights(203, 400, seed=2), weights(400, 96), np.random.default_rng(0)
+    x[random.random(203) < 0.3, 1:] = 0
+    found, detail = product(x, w)
+    assert "paired" in detail
+    assert_close(found, x @ w)
+    order = random.permutation(203)
+    np.testing.assert_array_equal(product(x[order], w)[0], found[order])
+
+
+@pytest.mark.parametrize("columns", [17, 24, 37, 40, 72, 200])
+def test_panels_of_every_width(each_target, columns):
+    with preferring("f32"):
+        check(lambda x: x @ weights(33, columns) + weights(columns), ROWS, x=f32["m", 33])
+
+
+@PAIRS
 @pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, 1e30, 1e-30, 0.0])
 def test_extreme_rows_come_out_as_a_plain_sum_gives_them(odd):
     x, w = weights(20, 200, seed=2), weights(200, 200)
@@ -69,6 +96,7 @@ def test_extreme_rows_come_out_as_a_plain_sum_gives_them(odd):
             assert_close(found, expected)
 
 
+@PAIRS
 @pytest.mark.parametrize(
     "w", [np.eye(200), np.triu(weights(200, 200)), np.full((200, 200), np.inf), np.zeros((200, 200))]
 )

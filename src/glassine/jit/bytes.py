@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from glassine.dtypes import DType, i8, i16, i32, u8, u16
 from glassine.jit import pinned
 from glassine.jit.emitter import emitter
@@ -66,11 +68,15 @@ def widen(x: Number, parity: int) -> Number:
     return (x.view(i16) if parity else x.view(i16) << 8) >> 8
 
 
-def dot_shorts(total: Number, a: Number, b: Number) -> Number:
-    """Return `total` plus, in each i32 lane, the products of the two i16 there, modulo 2³². It needs x86."""
+def dot_shorts(totals: Sequence[Number], a: Number, vectors: Sequence[Number]) -> list[Number]:
+    """Add to each total, in each i32 lane, the products of the two i16 of `a` and of its vector, modulo 2³².
+
+    It needs x86. With all products ahead of the sums, Zen 3 keeps the sums off its multipliers more often.
+    """
     if emitter().target.has("avx512vnni"):
-        return pinned.dot_shorts(total, a, b)
-    return pinned.settled(total + _pairs(a.view(i16), b.view(i16)))
+        return [pinned.dot_shorts(total, a, b) for total, b in zip(totals, vectors)]
+    products = [pinned.settled(_pairs(a.view(i16), b.view(i16))) for b in vectors]
+    return [pinned.settled(total + product) for total, product in zip(totals, products)]
 
 
 def dot_small(total: Number, unsigned: Number, signed: Number) -> Number:

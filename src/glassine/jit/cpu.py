@@ -23,6 +23,7 @@ _X86 = {  # leaf, subleaf and register of CPUID, then the registers that are nee
     (7, 0, _EBX, _YMM): {"avx2": 5},
     (7, 0, _EBX, _ZMM): {"avx512f": 16, "avx512dq": 17, "avx512ifma": 21, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX, 0): {"gfni": 8},
+    (7, 0, _ECX, _YMM): {"vaes": 9},
     (7, 0, _ECX, _ZMM): {
         "avx512vbmi": 1, "avx512vbmi2": 6, "avx512vnni": 11, "avx512bitalg": 12, "avx512vpopcntdq": 14,
     },

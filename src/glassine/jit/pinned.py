@@ -1,6 +1,6 @@
-"""Inline assembly that LLVM may neither change nor reorder. All but `opaque` and `settled` need AVX-512.
+"""Inline assembly that LLVM may neither change nor reorder. All but `opaque` need x86.
 
-A loop that needs all 32 registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
+A loop that needs all the registers has one good schedule, and LLVM does not find it: it hoists loads, rotates the sums
 through other registers, and spills. It also turns an integer broadcast, which AMD's cores do in the load unit, into a
 float one, which takes a turn on the arithmetic units.
 """
@@ -66,8 +66,9 @@ def settled(x: Number) -> Number:
 
 def _instruction(text: str, constraints: str, dtype: DType, *operands: Number) -> Number:
     _require_assembler()
+    width = emitter().target.lanes
     assembly = f'asm sideeffect "{text}", "{constraints}"'
-    return Number(emitter().builder.call(llvm_type(dtype, WIDTH), assembly, [x.ir for x in operands]), dtype, WIDTH)
+    return Number(emitter().builder.call(llvm_type(dtype, width), assembly, [x.ir for x in operands]), dtype, width)
 
 
 def _require_assembler() -> None:

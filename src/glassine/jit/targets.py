@@ -70,8 +70,8 @@ class Target:
 
     @property
     def has_spare_adders(self) -> bool:
-        """Whether a core can do as many AVX-512 additions as multiply-adds at once, on units of their own."""
-        return self.lanes == 16 and self.cpu.startswith("znver")
+        """Whether a core can do as many additions as multiply-adds at once, on units of their own: from Zen 3 on."""
+        return self.cpu.startswith("znver") and self.cpu not in ("znver1", "znver2")
 
     @property
     def is_double_pumped(self) -> bool:
@@ -117,6 +117,7 @@ _KINDS = {
         Target("avx512vnni", _X86, "x86-64-v4", _VNNI, 16, 32),
         Target("avx512", _X86, "x86-64-v4", _AVX512, 16, 32),
         Target("avxvnni", _X86, "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16),
+        Target("zen3", _X86, "znver3", (*_AVX2, "sse4a", "vaes"), 8, 16, 32 << 10, 512 << 10),
         Target("avx2", _X86, "x86-64-v3", _AVX2, 8, 16),
         Target("sse2", _X86, "x86-64", ("sse2",), 4, 16),
         Target("i8mm", _ARM, "generic", (*_DOTPROD, "i8mm"), 4, 32, 64 << 10),

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from glassine.dims import Dim
 from glassine.ir import Node, Op, Value
 from glassine.lower.candidate import Candidate, Offer
 from glassine.lower.obstacles import not_tensors
@@ -47,7 +48,7 @@ class Context:
     raw: Container[Value] = ()
     """The values that come from the model's inputs with no product in between."""
     cache: WeightCache = field(default_factory=WeightCache)
-    most_rows: Mapping[Hashable, int] = field(default_factory=dict)
+    most_rows: Mapping[Hashable, Dim] = field(default_factory=dict)
     """For the weights of each matrix product, by `memory_of`, the rows of the largest product that shares them."""
 
     def precision(self, node: Node) -> str:

@@ -34,6 +34,8 @@ class Product:
     """How many right operands there are, each for rows of its own."""
     is_constant: bool = True
     """Whether the right operand is known while compiling."""
+    fewest_rows: int = 1
+    """In a small run."""
 
     @property
     def padded_columns(self) -> int:
@@ -95,6 +97,9 @@ class Stage:
         """Set up for at most `capacity` rows, which are summed `pass_depth` steps at a time."""
         self.a, self.b, self.capacity, self.pass_depth = a, b, capacity, pass_depth
 
+    def reserve(self, panels: int) -> None:
+        """Set up for tasks of at most so many panels."""
+
     def running(self, rows: Dim) -> AbstractContextManager[None]:
         """Return the context in which a thread does its tasks, of a product of so many rows."""
         return nullcontext()
@@ -106,6 +111,10 @@ class Stage:
         """Run one tile."""
         a = cut(work.row, work.start, work.b.shape[1])
         self.b.format.multiply(a, work.height, work.b, work.c, work.start, work.prefetch)
+
+    def origin(self, row: Index) -> Index:
+        """Return which row of the block a row of its tiles is."""
+        return row
 
     def finish(self, row: Index, first: Index) -> Callable[[Number, Lanes], Number]:
         """Return the function from a row's sums, at some columns counted from `first`, to its results."""
@@ -131,13 +140,17 @@ class Format(Tile):
     If not, it must still keep out an input whose weights are all zero.
     """
     reads_strided_rows: ClassVar[bool] = False
-    stage: ClassVar[type[Stage]] = Stage
     packer: ClassVar[Kernel[Any] | None] = None
     """Does what `pack` does at run time, into `[..., panel, tap, word, column]`, if the format can."""
     driver: ClassVar[Kernel[Any] | None] = None
     """Stands in for `gemm`, if the product is not one of panels."""
     granule: ClassVar[int] = 1
     """A tile costs as much as if its rows were rounded up to a multiple of this."""
+
+    @property
+    def stage(self) -> type[Stage]:
+        """How its tasks read their rows."""
+        return Stage
 
     def obstacle(self, product: Product) -> str | None:
         """Say why it cannot take a product of these sizes on this target, if so."""

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim
@@ -118,6 +117,7 @@ def gemm(a: Rows, b: Packed, y: Destination) -> None:
     staged = memo()
     sums = scratch(form.sums, form.height + (0 if most.depth == depth else most.rows), widest * span)
     read, stage = a.reader(most.rows, y.shape), form.stage(a, b, most.rows, most.depth)
+    stage.reserve(most.panels)
     height = dims.ceildiv(rows, dims.maximum(blocks, 1))
     cost = form.cycles(height, most.panels * depth * pitch) + height * span * y.cycles // target().lanes
     fetching = most.panels * depth * pitch * WORD // (math.ceil(BYTES_PER_CYCLE) if most.streams else _RESIDENT_RATE)
@@ -155,7 +155,8 @@ def _task(
         for tile, row, height in cover(count, form.height, form.granule):
             c = sums if one_pass else sums.sliced(0, row, form.height)
             with when(is_last):
-                _prefetch_formula(out, row, height)
+                for i in loop(height):
+                    _prefetch_formula(out, stage.origin(row + i))
             ahead = (
                 Prefetch.share(following, tile, tiles, used * length, width) if most.streams else Prefetch(following)
             )
@@ -166,9 +167,9 @@ def _task(
                 for first, filled in _groups(out.y.shape[1], most.panels * width, bundle, most.is_even):
                     totals, results = c.sliced(1, first, filled), out.sliced(1, first, filled)
                     for i in loop(height):
-                        finish = stage.finish(row + i, column + first)
+                        finish, origin = stage.finish(row + i, column + first), stage.origin(row + i)
                         for j in lanes(filled, width=(4 if out.y.dtype.itemsize == 1 else 2) * target().lanes):
-                            results[row + i, j] = finish(totals[i, j], j)
+                            results[origin, j] = finish(totals[i, j], j)
 
 
 def _groups(filled: Index, span: int, bundle: Dim, is_even: bool) -> Iterator[tuple[Index, Index]]:
@@ -180,10 +181,9 @@ def _groups(filled: Index, span: int, bundle: Dim, is_even: bool) -> Iterator[tu
         yield first, span if is_even else at_most(filled - first, span)
 
 
-def _prefetch_formula(out: Destination, row: Any, height: Index) -> None:
-    """Fetch what the formula will read and write for a tile, while the tile is being multiplied."""
-    for i in loop(height):
-        for tensor in out.tensors:
-            if tensor.strides[0] != 0 and tensor.strides[1] == 1:
-                for j in loop(0, out.shape[1], CACHE_LINE // tensor.dtype.itemsize):
-                    tensor.prefetch(row + i, j)
+def _prefetch_formula(out: Destination, row: Index) -> None:
+    """Fetch what the formula will read and write for a row, while its tile is being multiplied."""
+    for tensor in out.tensors:
+        if tensor.strides[0] != 0 and tensor.strides[1] == 1:
+            for j in loop(0, out.shape[1], CACHE_LINE // tensor.dtype.itemsize):
+                tensor.prefetch(row, j)

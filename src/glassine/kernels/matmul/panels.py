@@ -13,12 +13,17 @@ _ROW_LOADS = 0.35
 """A narrow panel loads A as often as a wide one, which costs about this many vectors of columns."""
 
 
-def width(columns: Dim | None = None) -> int:
-    """Return the columns of the widest panel, or of the one that covers `columns` at the least cost."""
+def width(columns: Dim | None = None, *, odd: bool = False) -> int:
+    """Return the columns of the widest panel, or of the one that covers `columns` at the least cost.
+
+    With few registers, an `odd` one may be wider still, by a vector or three. The tile then takes its rows in parts.
+    """
     lanes, most = target().lanes, target().registers // 8
     if not isinstance(columns, int):
         return lanes * most
-    return lanes * min(range(most, 0, -1), key=lambda n: dims.ceildiv(columns, n * lanes) * (n + _ROW_LOADS))
+    choices = (*range(most, 0, -1), *((3, 5) if odd and most == 2 else ()))
+    cost = {n: n + _ROW_LOADS * (1 if n <= most else n / most + 0.2) for n in choices}
+    return lanes * min(choices, key=lambda n: dims.ceildiv(columns, n * lanes) * cost[n])
 
 
 def count(columns: Dim, panel: int = 0) -> Dim:

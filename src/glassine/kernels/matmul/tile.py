@@ -7,9 +7,12 @@ compiled once and a layer's own code stays small.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
 
 from glassine.dtypes import DType, f32, u8
 from glassine.jit import Lanes, Number, Tensor, Variable, accumulator, cases, loop, pinned, target, variable, when
@@ -64,6 +67,13 @@ class Prefetcher:
         for _ in range(shares):
             memory(self._next).prefetch(level=2)
             self._next.set(self._next + self._pace)
+
+    def sweep(self, shares: int) -> None:
+        """Do `fetch` with one instruction for each line, for a loop that has no slots to spare."""
+        memory(self._next).prefetch(level=2)
+        for byte in loop(CACHE_LINE, shares * self._pace, CACHE_LINE):
+            memory(self._next, u8).prefetch(byte, level=2)
+        self._next.set(self._next + shares * self._pace)
 
     def steps(self, count: Number) -> Iterator[Any]:
         """Loop over so many rows of a panel, unrolled from one prefetch to the next."""
@@ -195,34 +205,37 @@ def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
     ) -> None:  # fmt: skip
         lanes, prefetcher = target().lanes, Prefetcher(ahead, pace, width)
 
-        def line(panel: Number, tap: Index, row: Index) -> Tensor:
+        def line(panel: Number, tap: Index, top: int, below: Index) -> Tensor:
             """Return the words of one piece of a row of A."""
+            row = top + below
             start = memory(a)[tap * a_stride + row] if access == "pointers" else a + panel * a_panel + row * a_stride
             start = pinned.opaque(start)  # or each step adds up the row's address again
             return Tensor(start, kind.sums, (depth,), (step_or_taps if access == "strided" else 1,))
 
-        def across(panel: Number, together: int, height: int) -> None:
-            """Multiply `height` rows by so many panels at once."""
-            out = Tensor(c, kind.sums, (together, height, width), (c_panel, c_row, 1), panel * c_panel)
+        def across(panel: Number, together: int, top: int, height: int) -> None:
+            """Multiply `height` rows from `top` by so many panels at once."""
+            out = Tensor(c, kind.sums, (together, height, width), (c_panel, c_row, 1), panel * c_panel + top * c_row)
             columns = [(p, Lanes(j, lanes)) for p in range(together) for j in range(0, width, lanes)]
             sums = [{column: accumulator(0, kind.sums) for column in columns} for _ in range(height)]
             places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
             for tap in loop(step_or_taps if access == "pointers" else 1):
                 first = panel * b_stride + tap * depth * width
                 weights = Tensor(b, kind.sums, (together, depth, width), (b_stride, width, 1), first)
-                kind.add_depth(sums, functools.partial(line, panel, tap), weights, prefetcher)
+                kind.add_depth(sums, functools.partial(line, panel, tap, top), weights, prefetcher)
             with when(add != 0):  # last, since a sum of short sums rounds less than one long sum
                 for total, index in places:
                     total += out[index]
             for total, index in places:
                 out[index] = total
 
+        most = max(ROWS * panels.width() // width, 1) if width > panels.width() else kind.height
         for height in cases(rows, range(1, kind.height + 1)):
             together = kind.together(height, width)
             spanned = select(a_panel == 0, count - count % together, 0) if together > 1 else 0
             for panel in loop(0, spanned, together):
-                across(panel, together, height)
+                across(panel, together, 0, height)
             for panel in loop(spanned, count):
-                across(panel, 1, height)
+                for part in np.array_split(range(height), math.ceil(height / most)):
+                    across(panel, 1, int(part[0]), len(part))
 
     return tile

@@ -60,10 +60,10 @@ class Weights:
         columns, depth = value.shape[0] // groups, dims.prod(value.shape[1:]) // taps
         return Weights(value, (groups, columns, taps, depth), tuple(order), (0, 2, 3, 1))
 
-    def product(self, rows: int) -> Product:
+    def product(self, rows: int, fewest_rows: int) -> Product:
         """Return the sizes of the product with so many rows."""
         *batch, taps, depth, columns = (self.shape[axis] for axis in self.axes)
-        return Product(rows, taps * depth, columns, dims.prod(batch), is_constant(self.value))
+        return Product(rows, taps * depth, columns, dims.prod(batch), is_constant(self.value), fewest_rows)
 
     def by_column(self, w: np.ndarray) -> np.ndarray:
         """View the constant as `[column, depth]`, with the depth in any order."""
@@ -89,10 +89,9 @@ class Weights:
 
 
 def offer_product(
-    form: Format, weights: Weights, rows: int, precision: str, context: Context, **terms: Any
+    form: Format, weights: Weights, product: Product, precision: str, context: Context, **terms: Any
 ) -> Offer | str:
     """Return the offer of a product in `form` on these further `terms`, or the reason why `form` cannot take it."""
-    product = weights.product(rows)
     if form.operand is f32 and form.precision == "bf16" != precision:
         return f'its precision is "{precision}"'
     if not product.is_constant and form.packer is None:
@@ -165,20 +164,20 @@ def as_matrices(node: Node, y: Destination) -> Destination:
     return y.unsqueezed(-2) if node.input(0).rank == 1 else y
 
 
-def typical_rows(node: Node) -> int:
-    """Return how many rows meet each right operand of a MatMul, in a typical run."""
+def rows_of(node: Node) -> Dim:
+    """Return how many rows meet each right operand of a MatMul."""
     right = node.input(1)
     shared = dims.prod(right.shape[:-2]) == 1
-    return dims.estimate(dims.prod(node.input(0).shape[:-1] if shared else node.input(0).shape[-2:-1]))
+    return dims.prod(node.input(0).shape[:-1] if shared else node.input(0).shape[-2:-1])
 
 
-def most_rows(graph: Graph) -> dict[Hashable, int]:
+def most_rows(graph: Graph) -> dict[Hashable, Dim]:
     """Find `Context.most_rows`. Products that bid with the same rows choose one format, and share one packed copy."""
-    found: dict[Hashable, int] = {}
+    found: dict[Hashable, Dim] = {}
     for node in graph.walk():
         if node.op in _OPERATORS.values() and node.input(0).has_shape and is_constant(node.input(1)):
             key = memory_of(node.input(1))
-            found[key] = max(found.get(key, 0), typical_rows(node))
+            found[key] = max(found.get(key, 0), rows_of(node), key=dims.estimate)
     return found
 
 
@@ -200,8 +199,10 @@ def _offer(form: Format, node: Node, context: Context) -> Offer | str:
     terms = {"kernel": kernel, "emit": functools.partial(_emit, form)}
     terms |= {} if form.reads_strided_rows else {"reads": _contiguous_rows}
     shared = context.most_rows.get(memory_of(node.input(1)), 0) if is_constant(node.input(1)) else 0
-    rows = max(typical_rows(node), shared)
-    return offer_product(form, Weights.matrix(node.input(1)), rows, context.precision(node), context, **terms)
+    rows, weights = max(shared, rows_of(node), key=dims.estimate), Weights.matrix(node.input(1))
+    typical = rows if isinstance(rows, int) else max(dims.estimate(rows), _LONG_RUN)  # it may be a small part of a size
+    product = weights.product(typical, dims.estimate(rows, 1))
+    return offer_product(form, weights, product, context.precision(node), context, **terms)
 
 
 def candidate_for(form: Format) -> Candidate:

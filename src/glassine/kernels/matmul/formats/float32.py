@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from glassine.dims import Dim
 from glassine.kernels.matmul.format import Format
-from glassine.kernels.matmul.panels import pack_panels
+from glassine.kernels.matmul.panels import pack_panels, width
 
 
 class Float32(Format):
@@ -12,3 +13,6 @@ class Float32(Format):
     name = "f32"
     reads_strided_rows = True
     packer = pack_panels
+
+    def width(self, columns: Dim) -> int:
+        return width(columns, odd=True)

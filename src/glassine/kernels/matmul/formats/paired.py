@@ -4,35 +4,42 @@
 
 The last two terms belong to a row of A and to a column of B, so they are summed once and not for each result. Two
 products then cost one multiply-add and two additions. Where a core's adders are apart from its multipliers, a tile
-pairs two of every three products, keeps both kinds of unit full, and runs at up to 1.5 times the multiply-add peak.
+pairs some of its products, keeps both kinds of unit busy, and runs at up to 1.5 times the multiply-add peak.
 
 The sums mix A with B, so the two must be of one magnitude: the rows and columns of B and the rows of A are scaled by
 powers of two. Each a₁ and b₁ also gets a fixed, random sign, or a₀a₁ would pile up where A is all positive.
 
 The error then follows the norms of the row and the column, while a plain sum's is less where few terms count. So
 weights with many tiny entries are not paired. Nor is a row of A whose error is expected to pass four times a plain
-sum's, or that holds an infinity or a NaN. Each row is judged alone.
+sum's, or that holds an infinity or a NaN. Each row is judged alone. The plain ones are moved to the end of their
+block, so that tiles stay whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.dtypes import f32, f64, i32
+from glassine.dtypes import f32, f64, i32, i64
 from glassine.jit import (
     In,
     Lanes,
     Number,
     Out,
     Tensor,
+    Variable,
     accumulator,
+    at_least,
     at_most,
     branch,
+    clamp,
     kernel,
     lanes,
     loop,
@@ -47,14 +54,15 @@ from glassine.jit import (
     when,
 )  # fmt: skip
 from glassine.jit.compiler import Code
+from glassine.jit.control import forever, give
 from glassine.jit.direct import on_this_machine, run
 from glassine.jit.launch import invoke, routine
 from glassine.jit.numbers import Index
-from glassine.jit.tensor import memory, odd_lines
+from glassine.jit.tensor import local, memory, odd_lines
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.format import Format, Packed, Product, Stage, Work, merge_taps
 from glassine.kernels.matmul.formats.float32 import Float32
-from glassine.kernels.matmul.rows import Cut, Pointers, Rows, pieces
+from glassine.kernels.matmul.rows import WORD, Cut, Pointers, Rows, pieces
 from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums
 
 _MOST_ERROR = 4.0
@@ -64,10 +72,45 @@ _SQUARABLE = (1e-30, 1e30)
 _TINY, _MOST_TINY = 2.0**-6, 0.15
 """Weights are paired if no more than this share of them is this small once scaled. Of Gaussian ones, 1% are."""
 _SAMPLED_COLUMNS = 32
-_MOST_SPEEDUP = 1.15
-"""What whole layers gain, on Zen 4 and Zen 5."""
+_SPEEDUPS = {16: 1.15, 8: 1.08}
+"""What whole layers gain, by the lanes of a vector: on Zen 4 and Zen 5, and on Zen 3."""
+_MANY_ROWS, _LARGE = 48, 640
+"""Zen 3 gains from so many rows on. With fewer it loses, unless the weights are so large that memory sets the pace."""
 
-_SCALE, _OWN, _PAIRED, _NOTES = range(4)
+_RUN = 192
+"""A tile starts its sums afresh after so many terms. They round less so, and more rows may be paired."""
+
+_SCALE, _PAIRED, _ORIGIN, _OWN = range(4)
+_NOTES = 8
+
+
+class _Pattern(NamedTuple):
+    """Which products are paired: of every `period` terms of a sum, the two from one of `firsts`.
+
+    The vectors of a panel take the `firsts` in turn.
+    """
+
+    period: int
+    firsts: tuple[int, ...]
+    rows: int
+    """Of a full tile."""
+    stretch: int
+    """The terms that one turn of the tile's loop adds."""
+
+    @staticmethod
+    def of_target() -> _Pattern:
+        """With 16 registers there are none to add into. So a word of A first serves one vector plainly, and is then
+        overwritten by its sum with the other."""
+        return _Pattern(3, (0,), ROWS, 3) if target().registers > 16 else _Pattern(4, (0, 2), 5, 8)
+
+    def first(self, column: int) -> int:
+        """Return the first of the terms that a column of a panel pairs."""
+        return self.firsts[column // target().lanes % len(self.firsts)]
+
+    @property
+    def span(self) -> int:
+        """Terms that are whole periods, and as many vectors as hide the latency of a sum."""
+        return self.period * target().lanes
 
 
 class _ScaledRows(Stage):
@@ -76,48 +119,63 @@ class _ScaledRows(Stage):
 
     def __init__(self, a: Rows, b: Packed, capacity: int, pass_depth: Dim) -> None:
         super().__init__(a, b, capacity, pass_depth)
-        self.padded = dims.round_up(a.depth, 3 * target().lanes)
-        self.rows, self.notes = scratch(f32, capacity, odd_lines(self.padded + 1)), scratch(f32, capacity + 1, _NOTES)
+        self.pattern = _Pattern.of_target()
+        self.padded = dims.round_up(a.depth, self.pattern.span)
+        self.rows, self.notes = scratch(f32, capacity, odd_lines(self.padded + 1)), scratch(f32, capacity, _NOTES)
+        self.paired = scratch(i64, 1)
+        """How many of the rows are paired."""
 
     def fill(self, cut: Cut, count: Index) -> None:
         a = cut(0, 0, self.a.depth)
-        # How often a term can be rounded: in its own pass, as the passes are added, and as it is paired and unpaired.
-        roundings = 2 * self.pass_depth // 3 + dims.ceildiv(self.a.depth, self.pass_depth) + 12
+        # How often a term can be rounded: in its own run, as the runs are added, and as it is paired and unpaired.
+        in_run = (self.pattern.period - 1) * dims.minimum(self.pass_depth, _RUN) // self.pattern.period
+        roundings = in_run + dims.ceildiv(self.pass_depth, _RUN) + dims.ceildiv(self.a.depth, self.pass_depth) + 12
         code = _stage_windows() if isinstance(a, Pointers) else _stage_rows()
         staged = self.rows.address(), self.rows.strides[0], self.padded, self.notes.address()
-        invoke(code, count, *pieces(a), self.b.extras[0].address(), *staged, roundings)
+        self.paired[0] = invoke(code, count, *pieces(a), self.b.extras[0].address(), *staged, roundings)
 
     def multiply(self, cut: Cut, work: Work) -> None:
-        """Run each stretch of paired rows, or of plain ones, as a tile."""
-        first, paired = variable(0), self.notes.transposed(1, 0)[_PAIRED].sliced(0, work.row, work.height)
-        for i in loop(work.height):
-            with when((i == number(work.height) - 1) | (paired[i] != paired[i + 1])):
-                count = i + 1 - first
+        paired = clamp(self.paired[0] - work.row, 0, work.height)
+        for tile, first, count in ((self.b.format, 0, paired), (Float32(), paired, work.height - paired)):
+            with when(count > 0):
                 a = self.rows.sliced(0, first + work.row, count).sliced(1, work.start, work.b.shape[1])
-                for is_paired in branch(paired[i] != 0.0):
-                    tile = self.b.format if is_paired else Float32()
-                    tile.multiply(a, count, work.b, work.c.sliced(1, first, count), work.start, work.prefetch)
-                first.set(i + 1)
+                tile.multiply(a, count, work.b, work.c.sliced(1, first, count), work.start, work.prefetch)
+
+    def origin(self, row: Index) -> Index:
+        return self.notes[row, _ORIGIN].to(i64)
 
     def finish(self, row: Index, first: Any) -> Callable[[Number, Lanes], Number]:
-        scale, own, paired = (self.notes[row, note] for note in (_SCALE, _OWN, _PAIRED))
+        scale, paired = self.notes[row, _SCALE], self.notes[row, _PAIRED]
+        owns = {pair: self.notes[row, _OWN + i] for i, pair in enumerate(self.pattern.firsts)}
         scales, pairs = self.b.extras[1][0], self.b.extras[1][1]
-        return lambda total, j: (total - own - paired * pairs[j + first]) * scales[j + first] * scale
+
+        def finish(total: Number, j: Lanes) -> Number:
+            """`j` starts where a panel does."""
+            own = select(vector([self.pattern.first(lane) == 0 for lane in range(j.width)]), owns[0], owns[max(owns)])
+            return (total - own - paired * pairs[j + first]) * scales[j + first] * scale
+
+        return finish
 
 
 class Paired(Format):
-    """Two of every three products are paired."""
+    """Half of the products, or two of every three, are paired."""
 
     name = "paired"
     note = "with paired products"
     keeps_sums_exact = False
     stage = _ScaledRows
-    spans_panels = False
+
+    @property
+    def height(self) -> int:
+        return _Pattern.of_target().rows
+
+    def together(self, rows: int, width: int) -> int:
+        return 1 if target().lanes == pinned.WIDTH else super().together(rows, width)
 
     def obstacle(self, product: Product) -> str | None:
-        if target().lanes != pinned.WIDTH:
-            return "its tile needs AVX-512"
-        if product.matrices != 1 or product.depth == 0 or self.width(product.columns) == pinned.WIDTH:
+        if not target().has("fma"):
+            return "its tile needs AVX2"
+        if product.matrices != 1 or product.depth == 0 or self.width(product.columns) == target().lanes:
             return "it takes one matrix of more than a vector of columns"
         return None
 
@@ -135,35 +193,61 @@ class Paired(Format):
         # Cycles for each row. A full-width core saves less: it is also short of slots to issue the additions in.
         saved, spent = depth * columns / (48 if target().is_double_pumped else 128), 0.4 * depth + columns / 8 + 60
         pays = target().has_spare_adders and product.rows >= ROWS and saved > 2 * spent
-        return _MOST_SPEEDUP if pays else 1 / _MOST_SPEEDUP
+        if target().lanes < pinned.WIDTH:  # the tile is short of loads too, and only whole ones gain
+            pays &= saved > 4 * spent and product.rows >= _MANY_ROWS
+            pays &= product.fewest_rows >= _MANY_ROWS or min(depth, columns) >= _LARGE
+        return _SPEEDUPS[target().lanes] ** (1 if pays else -1)
 
     def pack(self, b: np.ndarray) -> tuple[np.ndarray, ...]:
         packed, *extras = _balance(merge_taps(b)[(0,) * (b.ndim - 3)])
         return packed.reshape(*b.shape[:-3], *packed.shape), *extras
 
     def grain(self, a: Rows) -> Dim:
-        return 3
+        return _Pattern.of_target().stretch
 
     def footprint(self, a: Rows, steps: Dim) -> Dim:
         return steps
 
     def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
-        """Add (a₀ + b₁)(a₁ + b₀) + a₂b₂. Two vectors of columns at a time is all that the registers hold."""
-        lines, columns = [line(i) for i in range(len(sums))], list(sums[0])
-        for k in loop(0, b.shape[1], 3):
-            prefetcher.fetch(3)
-            offset = k * 4
-            for some in (columns[:2], columns[2:]) if len(columns) == 4 else (columns,):
-                b0, b1 = ({(p, j): b[p, k + u, j] for p, j in some} for u in (0, 1))
-                for row, words in zip(sums, lines):
-                    a0, a1 = (pinned.broadcast(words.base, offset, u * 4) for u in (0, 1))
-                    for j in some:
-                        row[j].set(pinned.multiply_add(row[j], pinned.add(a0, b1[j]), pinned.add(a1, b0[j])))
-            b2 = {(p, j): b[p, k + 2, j] for p, j in columns}
-            for row, words in zip(sums, lines):
-                a2 = pinned.broadcast(words.base, offset, 8)
-                for j in columns:
-                    row[j].set(pinned.multiply_add(row[j], a2, b2[j]))
+        """Two vectors of columns at a time is all that the registers hold."""
+        lines, pattern = [line(i) for i in range(len(sums))], _Pattern.of_target()
+        starts = [start for start in range(pattern.stretch) if start % pattern.period % 2 == 0]
+        for k in _in_runs(sums, b.shape[1], pattern.stretch):
+            prefetcher.sweep(pattern.stretch // prefetcher.interval)
+            steps = [replace(b[p], base=pinned.opaque(b.address(p, k)), offset=0) for p in range(b.shape[0])]
+            for start, stop in itertools.pairwise([*starts, pattern.stretch]):
+                terms, columns = range(start, stop), list(sums[0])
+                pairs = {(p, j): pattern.first(cast(int, j.start)) == start % pattern.period for p, j in columns}
+                each = len(columns) if len(terms) == 1 else 2
+                for some in (
+                    sorted(columns[i : i + each], key=pairs.__getitem__) for i in range(0, len(columns), each)
+                ):
+                    weights = {(p, j): [steps[p][term, j] for term in terms] for p, j in some}
+                    for row, words in zip(sums, lines):
+                        a = [pinned.broadcast(words.base, k * WORD, term * WORD) for term in terms]
+                        for column in some:
+                            _add(row[column], a, weights[column], pairs[column])
+
+
+def _in_runs(sums: Sums, depth: Any, step: int) -> Iterator[Any]:
+    """Loop over the depth, and set the sums aside after each `_RUN`."""
+    totals, whole = [total for row in sums for total in row.values()], Lanes(0, target().lanes)
+    aside = local(f32, len(totals), target().lanes)
+    for i in range(len(totals)):
+        aside[i, whole] = 0.0
+    for start in loop(0, depth, _RUN):
+        yield from loop(start, at_most(start + _RUN, depth), step)
+        for i, total in enumerate(totals):
+            aside[i, whole] += total
+            total.set(0.0)
+    for i, total in enumerate(totals):
+        total.set(aside[i, whole])
+
+
+def _add(total: Variable, a: Sequence[Number], b: Sequence[Number], is_paired: bool) -> None:
+    """Add (a₀ + b₁)(a₁ + b₀), or else the products themselves."""
+    for left, right in [(pinned.add(a[0], b[1]), pinned.add(a[1], b[0]))] if is_paired else zip(a, b):
+        total.set(pinned.multiply_add(total, left, right))
 
 
 def _root(square: Number) -> tuple[Number, Number]:
@@ -178,9 +262,12 @@ def _staging(through_pointers: bool) -> Callable[[], Code]:
         count: Number, a: Number, stride: Number, taps: Number, length: Number, of_depth: Number,
         rows: Number, pitch: Number, padded: Number, notes: Number, roundings: Number,
     ) -> None:  # fmt: skip
-        """Copy and scale `count` rows, and note each one's scale, its sum of a₀a₁, and whether to pair it."""
+        """Copy and scale `count` rows, and note each one's scale, its sum of a₀a₁, and whether to pair it.
+
+        Return how many are paired.
+        """
         staged, noted = Tensor(rows, f32, (count, padded), (pitch, 1)), Tensor.dense(notes, f32, (count, _NOTES))
-        width, depth = target().lanes, taps * length
+        width, depth, pattern = target().lanes, taps * length, _Pattern.of_target()
         inverse = 1.0 / depth.to(f32)
         for first in loop(0, count, ROWS):
             stop = at_most(first + ROWS, count)
@@ -199,13 +286,17 @@ def _staging(through_pointers: bool) -> Callable[[], Code]:
             for i in loop(first, stop):
                 square, size = noted[i, _SCALE], noted[i, _OWN]
                 scale, factor = _root(square * inverse)
-                own, own_squares = _scale(staged[i], padded, factor)
+                owns, own_squares = _scale(staged[i], padded, factor)
                 # Both errors are variances. A plain sum's is least if all of the row's weight lies in its last terms.
-                ours = (square * factor * factor + own_squares + depth.to(f32) * (1 / 3)) * roundings.to(f32)
+                of_b = depth.to(f32) * (1 / pattern.period)
+                ours = (square * factor * factor + own_squares + of_b) * roundings.to(f32)
                 plain = 0.5 * (size * factor) * (size * factor)
                 paired = (square > _SQUARABLE[0]) & (square < _SQUARABLE[1]) & (ours <= _MOST_ERROR**2 * plain)
                 noted[i, _SCALE] = select(size == 0.0, 0.0, scale)
-                noted[i, _OWN], noted[i, _PAIRED] = select(paired, own, 0.0), (paired | (size == 0.0)).to(f32)
+                noted[i, _PAIRED], noted[i, _ORIGIN] = (paired | (size == 0.0)).to(f32), i
+                for place, own in enumerate(owns, _OWN):
+                    noted[i, place] = select(paired, own, 0.0)
+        give(_partition(staged, noted))
 
     return stage
 
@@ -213,30 +304,49 @@ def _staging(through_pointers: bool) -> Callable[[], Code]:
 _stage_rows, _stage_windows = _staging(False), _staging(True)
 
 
-def _scale(row: Tensor, padded: Any, factor: Number) -> tuple[Number, Number]:
-    """Multiply a row by `factor`, and return the sum of its a₀a₁ and that of their squares."""
-    width = target().lanes
-    firsts = [vector([(phase * width + lane) % 3 == 0 for lane in range(width)]) for phase in range(3)]
-    total, squares = accumulator(0.0), accumulator(0.0)
-    for k in loop(0, padded, 3 * width):
-        places = [Lanes(k + phase * width, width) for phase in range(3)]
-        scaled = [row[j] * factor for j in places]
-        # Three vectors hold one a₀ in each lane.
-        a0, a1 = (
-            select(firsts[0], x[0], select(firsts[1], x[1], x[2])) for x in (scaled, [row[j + 1] for j in places])
-        )
-        product = a0 * a1 * factor
-        total += product
-        squares += product * product
-        for j, x in zip(places, scaled):
+def _partition(rows: Tensor, notes: Tensor) -> Number:
+    """Exchange rows, with their notes, until the paired ones come first. Return how many those are."""
+    front, back = variable(0), variable(rows.shape[0])
+    with forever() as leave:
+        leave(front == back)
+        for is_paired in branch(notes[front, _PAIRED] != 0.0):
+            if is_paired:
+                front += 1
+                continue
+            back -= 1
+            for x in (rows, notes):
+                for j in lanes(select(notes[back, _PAIRED] != 0.0, x.shape[1], 0)):
+                    x[front, j], x[back, j] = x[back, j], x[front, j]
+    return front.snapshot()
+
+
+def _scale(row: Tensor, padded: Any, factor: Number) -> tuple[list[Number], Number]:
+    """Multiply a row by `factor`. Return each kind of column's sum of a₀a₁, and the greater sum of their squares."""
+    width, pattern = target().lanes, _Pattern.of_target()
+    phases = range(0, pattern.span, width)
+    totals, squares = ([accumulator(0.0) for _ in phases] for _ in range(2))
+    for k in loop(0, padded, pattern.span):
+        for phase, total, square in zip(phases, totals, squares):
+            j = Lanes(k + phase, width)
+            x = row[j] * factor
+            product = x * (row[j + 1] * factor)
+            total += product
+            square += product * product
             row[j] = x
-    return total.sum(), squares.sum()
+
+    def of_pairs(sums: Sequence[Number], first: int) -> Number:
+        masks = (vector([(phase + lane) % pattern.period == first for lane in range(width)]) for phase in phases)
+        parts = [select(mask, x, 0.0) for mask, x in zip(masks, sums)]
+        return sum(parts[1:], parts[0]).sum()
+
+    greatest = functools.reduce(at_least, (of_pairs(squares, first) for first in pattern.firsts))
+    return [of_pairs(totals, first) for first in pattern.firsts], greatest
 
 
 def _balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the panels of `b[depth, column]` with even rows and columns, then the extras that `_ScaledRows` reads."""
-    depth, columns = b.shape
-    packed = panels.pack(b, panels.width(columns), dims.round_up(depth, 3))
+    (depth, columns), pattern = b.shape, _Pattern.of_target()
+    packed = panels.pack(b, panels.width(columns), dims.round_up(depth, pattern.stretch))
     count, padded, width = packed.shape
     arrays = {
         "panels": packed,
@@ -252,10 +362,14 @@ def _balance(b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         run(_survey.launch(views["panels"], views["rows"], views["columns"]), arrays, sizes)
     squares = arrays["rows"].sum(0, dtype=np.float64) / columns
     roots = np.exp2(np.rint(np.log2(np.maximum(squares, 1e-40)) / 2))
-    roots[1::3] *= np.random.default_rng(0).choice([-1, 1], padded // 3)
+    seconds = np.isin(np.arange(padded) % pattern.period - 1, pattern.firsts)
+    roots[seconds] *= np.random.default_rng(0).choice([-1, 1], seconds.sum())
     arrays["factors"][:] = 1 / roots
+    firsts = tuple(map(pattern.first, range(width)))
     with on_this_machine():
-        run(_even_out.launch(views["panels"], views["factors"], views["columns"]), arrays, sizes)
+        run(
+            _even_out.launch(views["panels"], views["factors"], views["columns"], pattern.period, firsts), arrays, sizes
+        )
 
     greatest = np.abs(roots).max()  # A's factors are at most 1, so that it cannot overflow
     of_depth, faint = (roots / greatest)[:depth].astype(np.float32), np.flatnonzero(squares[:depth] == 0)
@@ -286,18 +400,20 @@ def _survey(b: In, rows: Out, columns: Out) -> None:
 
 
 @kernel
-def _even_out(b: Out, factors: In, columns: Out) -> None:
-    """Scale the rows and the columns. Then sum each column's b₀b₁."""
+def _even_out(b: Out, factors: In, columns: Out, period: int, firsts: tuple[int, ...]) -> None:
+    """Scale the rows and the columns. Then sum each column's b₀b₁, where b₀ is at its `firsts` in each period."""
     count, depth, wide = b.shape
     js = [Lanes(j, target().lanes) for j in range(0, wide, target().lanes)]
     for p in parallel(count):
         own = [select(columns[0, p, j] == 0.0, 0.0, 1.0 / columns[0, p, j]) for j in js]
         pairs = [accumulator(0.0, f64) for _ in js]
-        for k in loop(0, depth, 3):
-            for j, factor, pair in zip(js, own, pairs):
-                three = [b[p, k + u, j] * factor * factors[k + u] for u in range(3)]
-                pair += (three[0] * three[1]).to(f64)
-                for u, entry in enumerate(three):
+        for k in loop(0, depth, period):
+            for j, factor, pair, own_firsts in zip(js, own, pairs, np.reshape(firsts, (len(js), -1))):
+                entries = [b[p, k + u, j] * factor * factors[k + u] for u in range(period)]
+                for first in dict.fromkeys(firsts):
+                    is_theirs = vector((own_firsts == first).tolist())
+                    pair += select(is_theirs, entries[first] * entries[first + 1], 0.0).to(f64)
+                for u, entry in enumerate(entries):
                     b[p, k + u, j] = entry
         for j, pair in zip(js, pairs):
             columns[1, p, j] = pair

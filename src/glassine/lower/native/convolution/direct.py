@@ -47,8 +47,9 @@ def offer_gemm(form: Format, problem: Convolution, context: Context) -> Offer | 
     kernel = "pointwise convolution as GEMM" if is_pointwise else "convolution as implicit GEMM"
     rows, precision = problem.typical(dims.prod(problem.window.output)), context.precision(problem.node)
     return offer_product(
-        form, weights, rows, precision, context, kernel=kernel, emit=emit, reads=reads, writes=channels_last
-    )
+        form, weights, weights.product(rows, rows), precision, context, kernel=kernel, emit=emit, reads=reads,
+        writes=channels_last,
+    )  # fmt: skip
 
 
 def _merges_rows_of_taps(problem: Convolution) -> bool:
