@@ -119,14 +119,19 @@ def test_a_product_errs_at_most_four_times_as_much_as_a_plain_sum(kernel, depth)
 
 
 @pytest.mark.parametrize(
-    ("channels", "taps"), [(8, (3, 3)), (16, (2, 2)), (32, (5, 5)), (8, (3,)), (32, (2,)), (32, (7,))]
+    ("channels", "taps", "stride"),
+    [
+        *[(8, (3, 3), 1), (16, (2, 2), 1), (32, (5, 5), 1), (8, (3,), 1), (32, (2,), 1), (32, (7,), 1)],
+        *[(8, (3, 3, 3), 1), (16, (11,), 1), (8, (9, 9), 1), (64, (3,), 2), (32, (5,), 2), (32, (3, 3), 2)],
+    ],
 )
-def test_so_does_a_convolution(channels, taps):
-    w, shape = weights(32, channels, *taps), (2, channels, *[24 if len(taps) == 2 else 600] * len(taps))
-    model = compiled(lambda x: ops.Conv(after_product(x), w), "winograd", x=f32[shape])
+def test_so_does_a_convolution(channels, taps, stride):
+    w, shape = weights(32, channels, *taps), (2, channels, *[(600, 24, 10)[len(taps) - 1]] * len(taps))
+    model = compiled(lambda x: ops.Conv(after_product(x), w, strides=[stride] * len(taps)), "winograd", x=f32[shape])
     assert uses(model, "Winograd")
     for x in (weights(*shape, seed=2), np.maximum(weights(*shape, seed=3), 0), weights(*shape, seed=4) + 100):
-        windows = np.moveaxis(sliding_window_view(x, taps, range(2, x.ndim)), 1, x.ndim - 1).reshape(-1, w[0].size)
+        windows = sliding_window_view(x, taps, range(2, x.ndim))[:, :, *[slice(None, None, stride)] * len(taps)]
+        windows = np.moveaxis(windows, 1, x.ndim - 1).reshape(-1, w[0].size)
         found = np.moveaxis(result(model, x=x), 1, -1).reshape(-1, len(w))
         assert error_over_plain(found, windows, w.reshape(len(w), -1).T) <= 4
 

@@ -3,6 +3,7 @@ import pytest
 from native import check, weights
 
 from glassine.dtypes import f32
+from glassine.lower.auction import preferring
 from glassine.ops import Concat, Conv, ConvTranspose, Relu, Sigmoid
 
 IMAGES = [dict(zip("nhw", run)) for run in [(1, 9, 9), (2, 13, 31), (0, 9, 10), (1, 30, 11)]]
@@ -50,6 +51,34 @@ def test_wide_stride_one_convolutions_use_winograd(each_target, kernel, dilation
     runs = [*IMAGES, {"n": 1, "h": 1, "w": 1}]
     mix = weights(60, 60, *[1] * len(kernel))  # a convolution of raw data would not qualify
     steps = check(lambda x: Relu(Conv(Conv(x, mix), w, weights(outputs), **attributes)), runs, x=f32[("n", 60, *space)])
+    assert "Winograd" in steps[-1].detail
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((24, 16, 3, 3, 3), {"pads": (1, 1, 1, 1, 1, 1)}),
+        ((17, 9, 3, 1, 1), {"pads": (1, 0, 0, 2, 0, 0), "strides": (1, 2, 1)}),
+        ((16, 8, 2, 3, 3), {"dilations": (2, 1, 2), "strides": (3, 1, 1), "auto_pad": "SAME_LOWER"}),
+        ((40, 20, 3, 3), {"pads": (1, 1, 1, 1), "strides": (2, 2)}),
+        ((16, 11, 4, 7), {"pads": (3, 4, 2, 3), "strides": (2, 3)}),
+        ((39, 9, 3, 3), {"pads": (1, 1, 1, 1), "group": 3}),
+        ((16, 24, 7, 1), {"pads": (3, 0, 3, 0)}),
+        ((3, 16, 9, 9), {"pads": (4, 4, 4, 4)}),
+        ((32, 32, 11), {"pads": (15, 15), "dilations": (3,)}),
+        ((16, 8, 33), {"pads": (16, 16), "group": 2}),
+        ((16, 8, 10), {"pads": (5, 5), "strides": (5,)}),
+    ],
+)
+def test_winograd_takes_volumes_strides_groups_and_long_windows(each_target, shape, attributes):
+    channels, space = shape[1] * attributes.get("group", 1), ("d", "h", "w")[2 - len(shape) :]
+    w, mix = weights(*shape), weights(channels, channels, *[1] * len(space))
+    sizes = [{"d": 1, "h": 1, "w": 1}, {"d": 4, "h": 9, "w": 13}, {"d": 7, "h": 6, "w": 41}]
+    runs = [{"n": n} | {axis: size[axis] for axis in space} for n, size in zip((0, 1, 2, 1), sizes[1:2] + sizes)]
+    with preferring("winograd"):
+        steps = check(
+            lambda x: Relu(Conv(Conv(x, mix), w, weights(len(w)), **attributes)), runs, x=f32[("n", channels, *space)]
+        )
     assert "Winograd" in steps[-1].detail
 
 

@@ -22,6 +22,7 @@ from glassine.kernels.matmul.format import Packed
 from glassine.kernels.matmul.formats import Int8
 from glassine.kernels.matmul.gemm import gemm
 from glassine.kernels.matmul.rows import Matrix
+from glassine.lower.auction import preferring
 from glassine.ops.nn import microsoft_quantized as microsoft
 
 
@@ -182,6 +183,23 @@ def test_winograd_convolution_is_exact(each_target, shape, attributes):
 
 
 @on_x86
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((24, 10, 3, 3, 3), {"pads": (1, 1, 1, 1, 1, 1)}),
+        ((17, 12, 3, 3), {"pads": (1, 1, 1, 1), "strides": (2, 2)}),
+        ((32, 9, 3, 3), {"group": 2}),
+        ((16, 8, 11), {"pads": (5, 5)}),
+    ],
+)
+def test_so_it_is_with_volumes_strides_groups_and_long_windows(each_target, shape, attributes):
+    w, image = draw(i8, *shape), u8[(2, shape[1] * attributes.get("group", 1), *(5, 9, 23)[2 - len(shape) :])]
+    with preferring("winograd"):
+        plan = check(lambda x, zero: ops.ConvInteger(x, w, zero, **attributes), [{}], x=image, zero=u8[()])
+    assert any("int8 Winograd" in detail for detail in details(plan))
+
+
+@on_x86
 @pytest.mark.parametrize(("channels", "fits"), [(114, True), (115, False)])
 def test_winograd_tiles_are_given_up_before_a_sum_could_wrap(channels, fits):
     """Tiles of 4 by 4 leave 26 bits for a sum, and 114 channels of extreme bytes just fit."""
@@ -196,7 +214,7 @@ def test_winograd_tiles_are_given_up_before_a_sum_could_wrap(channels, fits):
 
 @pytest.mark.parametrize(("points", "taps"), [(4, 2), (4, 3), (6, 2), (6, 3), (6, 4), (6, 5)])
 def test_whole_transforms_give_a_multiple_of_the_convolution(points, taps):
-    of_input, of_filter, of_output, multiple = toom_cook.Axis(points, taps, 1, 0, 1, exact=True).matrices
+    of_input, of_filter, of_output, multiple = toom_cook.Axis(points, taps, 1, 1, 1, 0, 1, exact=True).matrices
     x, w = draw(u8, points).astype(int), draw(i8, taps).astype(int)
     np.testing.assert_array_equal(of_output @ ((of_input @ x) * (of_filter @ w)), multiple * np.correlate(x, w))
     assert 255 * abs(of_input).sum(1).max() ** 2 < 2**15  # both axes of an image of bytes stay in 16 bits

@@ -86,7 +86,10 @@ class _Tile:
         if chunk is None and y.dtype.itemsize == 1:
             chunk = min(4 * lanes, dims.round_up(filters, lanes))  # four vectors are rounded to bytes fastest
         elif chunk is None:
-            chunk = lanes * evenly(dims.ceildiv(filters, lanes), clamp(fitting(2, lanes), 1, _MOST_FILTERS // lanes))
+            unit = min(CACHE_LINE // 4, dims.round_up(filters, lanes))  # two tasks should not share a cache line
+            chunk = unit * evenly(
+                dims.ceildiv(filters, unit), clamp(fitting(_MOST_RUNS // 2, unit), 1, _MOST_FILTERS // unit)
+            )
         runs = max((n for n in range(1, _MOST_RUNS + 1) if fitting(n, chunk)), default=2)
         runs = evenly(dims.ceildiv(width, pixels), runs) if isinstance(width, int) else runs
         return _Tile(slide, pixels, runs, chunk)
@@ -181,6 +184,7 @@ def sliding(lines: Lines, w: In, y: Destination, slide: Slide, result: DType) ->
     cache, table = _Cache(lines, tile, filters), scratch(i64, math.prod(slide.taps[:-1]), 2)
     sums = scratch(lines.sums, tile.columns, each * lanes)
     at_once = y.cycles <= _SHORT_FORMULA and filters % lanes == tile.chunk % lanes == 0
+    at_once &= y.y.dtype.itemsize > 1 or lanes == 16 or tile.chunk < 4 * lanes  # AVX-512 narrows one vector at once
     cost = tile.span * lines.cycles(tile.chunk) + tile.columns * each * (w.shape[1] // 2 + y.cycles)
 
     for image, *plane, top, across, chunk, below in parallel(

@@ -41,14 +41,36 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
-    """How one spatial axis is tiled. With dilation, a tile's outputs lie `gap` apart and tiles interleave."""
+    """How one spatial axis is tiled.
+
+    The window is dealt out to *phases* of so many `taps`, which count as further channels: it is cut into `segments`,
+    and each of those has a phase for every step of the stride. An axis that is summed directly has a single point, and
+    a segment for each tap.
+    """
 
     points: int
     taps: int
-    gap: int
+    segments: int
+    stride: int
+    dilation: int
     begin: Dim
     size: Dim  # of the output
     exact: bool = False
+
+    @property
+    def steps(self) -> int:
+        """The phases of one segment."""
+        return self.stride if self.points > 1 else 1
+
+    @property
+    def phases(self) -> int:
+        """The phases of the window."""
+        return self.segments * self.steps
+
+    @property
+    def gap(self) -> int:
+        """How far apart the outputs of a tile lie. With dilation, tiles interleave."""
+        return self.dilation if self.points > 1 else 1
 
     @property
     def outputs(self) -> int:
@@ -69,6 +91,12 @@ class Axis:
         """Return the first output of a tile."""
         run, phase = unravel(number(tile), (dims.MAX_SIZE, self.gap))
         return run * (self.outputs * self.gap) + phase
+
+    def source(self, start: Any, phase: Any, point: Any) -> Any:
+        """Return the position of one input of the tile whose first output is `start`."""
+        segment, step = unravel(phase, (self.segments, self.steps))
+        tap = (segment * self.taps + point) * self.steps + step
+        return start * self.stride + tap * self.dilation - self.begin
 
     def evaluate(self, x: Sequence[Number]) -> list[Number]:
         """Transform inputs. The rows for p and -p differ only in the sign of their odd terms."""
@@ -116,14 +144,29 @@ def _combine(weights: Sequence[Any], values: Sequence[Number]) -> Number:
     return total
 
 
+def transformed(axes: Sequence[Axis]) -> list[Axis]:
+    """Return the axes that are not summed directly."""
+    return [axis for axis in axes if axis.points > 1]
+
+
+def by_phase(w: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
+    """Deal `w[filter, channel, *tap]` out as `[filter, phase and channel, *tap]` over the transformed axes."""
+    missing = [(0, axis.taps * axis.phases - taps) for axis, taps in zip(axes, w.shape[2:])]
+    w = np.pad(w, [(0, 0), (0, 0), *missing]) if any(after for _, after in missing) else w
+    w = w.reshape(*w.shape[:2], *(size for axis in axes for size in (axis.segments, axis.taps, axis.steps)))
+    taps = range(3, w.ndim, 3)
+    w = w.transpose(0, *(side for tap in taps for side in (tap - 1, tap + 1)), 1, *taps)
+    return w.reshape(len(w), -1, *(axis.taps for axis in transformed(axes)))
+
+
 def of_filters(axes: Sequence[Axis]) -> np.ndarray:
     """Return the matrix that takes all the taps of a filter to all the points."""
-    return functools.reduce(np.kron, (axis.matrices.of_filter for axis in axes))
+    return functools.reduce(np.kron, (axis.matrices.of_filter for axis in transformed(axes)))
 
 
 def _multiple(axes: Sequence[Axis]) -> tuple[int, int]:
     """Return the multiple that interpolation gives, as an odd number and an exponent of two."""
-    multiple = math.prod(axis.matrices.multiple for axis in axes)
+    multiple = math.prod(axis.matrices.multiple for axis in transformed(axes))
     exponent = (multiple & -multiple).bit_length() - 1
     return multiple >> exponent, exponent
 

@@ -22,6 +22,9 @@ from glassine.lower.native.matmul import with_slack
 from glassine.ops.nn.window import Window, sliding_window
 
 _TYPICAL_SIZE = 256
+_TYPICAL_SAMPLES = 8192
+"""Of a signal that the model shortens step by step, such as a recording. One that it cuts into frames at once may be
+a short piece of a stream."""
 _MOST_PLANES = 4
 
 
@@ -88,7 +91,10 @@ class Convolution:
 
     def typical(self, places: Dim) -> int:
         """Return how many there are in a typical run, of `places` in each image."""
-        return dims.estimate(self.image.shape[0], 1) * dims.estimate(places, _TYPICAL_SIZE)
+        size = _TYPICAL_SIZE
+        if len(self.taps) == 1 and dims.estimate(self.image.shape[2], size) in range(3, size // 2):
+            size = _TYPICAL_SAMPLES
+        return dims.estimate(self.image.shape[0], 1) * dims.estimate(places, size)
 
     def flops(self, y: Destination) -> Dim:
         """Return the arithmetic of the direct sum."""

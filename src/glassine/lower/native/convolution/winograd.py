@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from glassine import dims
 from glassine.dtypes import f32, i16, u8
@@ -23,38 +24,33 @@ from glassine.lower.promise import weights_need_plain_sums
 from glassine.lower.weights import array_of, is_constant
 
 # The cost model, in cycles of one core; fitted on resnet50, in f32 and int8, and piper.
-_TRANSFORM_CYCLES = 2.5  # for a vector, for each axis
+_TRANSFORM_CYCLES = {1: 1.8, 2: 5}  # for a vector, by the axes that are transformed
 _DOUBT = 1 / 0.9  # a near tie goes to the direct sum
 _LEAST_CHANNELS = 8
 
 
 def offer_winograd(problem: Convolution, context: Context) -> Offer | str:
     """Offer the tiles that are expected to be fastest."""
-    weights, window, of_bytes = problem.weights, problem.window, problem.image.dtype is u8
-    if problem.groups > 1 or len(problem.taps) > 2 or set(window.strides) != {1} or problem.channels < _LEAST_CHANNELS:
-        return f"it takes one group of {_LEAST_CHANNELS} channels or more, with stride 1 on one or two axes"
+    weights, of_bytes = problem.weights, problem.image.dtype is u8
+    if problem.channels < _LEAST_CHANNELS:
+        return f"it takes groups of {_LEAST_CHANNELS} channels or more"
     if not is_constant(weights):
         return "its weights are not constant"
     if of_bytes and not target().is_x86:
         return "its tile for bytes needs x86"
     if not of_bytes and problem.image in context.raw:
         return "it reads raw data, which must stay inside its windows"
-    known = toom_cook.WHOLE_POINTS if of_bytes else toom_cook.POINTS
-    choices = [
-        [Axis(points, taps, gap, begin, size, of_bytes) for points in known if _is_usable(points, taps, problem)]
-        for taps, gap, begin, size in zip(problem.taps, window.dilations, window.begins, window.output)
-    ]
-    tilings = sorted(itertools.product(*choices), key=lambda axes: _cycles(problem, axes))
+    choices = itertools.product(*(_ways(problem, axis) for axis in range(len(problem.taps))))
+    tilings = sorted((axes for axes in choices if _is_usable(problem, axes)), key=lambda axes: _cycles(problem, axes))
     axes = next((axes for axes in tilings if not of_bytes or toom_cook.is_exact(weights.array, axes)), None)
     if axes is None:
         return "its sums could overflow" if tilings else "no tile suits its window"
 
     def emit(node: Node, builder: Builder) -> None:
-        (u,) = builder.packed(
-            weights, ("winograd", *(axis.points for axis in axes)), lambda w: [transform_weights(w, axes)]
-        )
-        x, margin, y = problem.pixels(builder), problem.margin(problem.channels, builder), problem.destination(builder)
-        builder.launch(winograd.launch(x, margin, u, y, axes), problem.flops(y))
+        key = "winograd", problem.groups, *((axis.points, axis.segments, axis.steps) for axis in axes)
+        (u,) = builder.packed(weights, key, lambda w: [transform_weights(w, problem.groups, axes)])
+        x, y = problem.by_group(problem.pixels(builder)), problem.destination(builder).viewed(problem.by_group)
+        builder.launch(winograd.launch(x, problem.margin(problem.channels, builder), u, y, axes), problem.flops(y))
 
     def veto() -> str | None:
         return None if of_bytes else weights_need_plain_sums(array_of(weights).reshape(problem.filters, -1))
@@ -67,18 +63,42 @@ def offer_winograd(problem: Convolution, context: Context) -> Offer | str:
     )  # fmt: skip
 
 
-def _is_usable(points: int, taps: int, problem: Convolution) -> bool:
-    """Say whether such a tile saves products, and in floats stays within four times the error of a plain sum."""
-    rank, is_float = len(problem.taps), problem.image.dtype is f32
-    if points == 8:
-        return rank == 1 and 2 < taps < points and taps * problem.channels >= 160
-    return 1 + (is_float and points == 6 and rank == 2) < taps < points
+def _ways(problem: Convolution, axis: int) -> Iterator[Axis]:
+    """Yield the ways to take one axis: summed directly, and with each size of tile that saves products."""
+    window, taps, of_bytes = problem.window, problem.taps[axis], problem.image.dtype is u8
+    stride, dilation = window.strides[axis], window.dilations[axis]
+    direct = Axis(1, 1, taps, stride, dilation, window.begins[axis], window.output[axis], of_bytes)
+    yield direct
+    each = dims.ceildiv(taps, stride)
+    for points in (toom_cook.WHOLE_POINTS if of_bytes else toom_cook.POINTS) if 1 in (stride, dilation) else ():
+        counts = (dims.ceildiv(each, most) for most in range(points - 1, 1 + (points == 8), -1))
+        cuts = (replace(direct, points=points, taps=dims.ceildiv(each, count), segments=count) for count in counts)
+        best = min(cuts, key=lambda cut: cut.phases / cut.outputs)
+        if points * best.phases < best.outputs * taps:
+            yield best
+
+
+def _is_usable(problem: Convolution, axes: Sequence[Axis]) -> bool:
+    """Say whether the kernel takes such tiles, and in floats stays within four times the error of a plain sum."""
+    transformed, depth = toom_cook.transformed(axes), _depth(problem, axes)
+    if len(transformed) not in (1, 2):
+        return False
+    if problem.image.dtype is u8:
+        return depth == problem.channels or problem.channels % per_word(i16) == 0
+    if any(axis.points == 8 for axis in transformed):
+        return len(transformed) == 1 and transformed[0].taps > 2 and transformed[0].taps * depth >= 160
+    return len(transformed) == 1 or all(axis.points == 4 or axis.taps > 2 for axis in transformed)
+
+
+def _depth(problem: Convolution, axes: Sequence[Axis]) -> int:
+    return problem.channels * math.prod(axis.phases for axis in axes)
 
 
 def _cycles(problem: Convolution, axes: Sequence[Axis]) -> float:
     """Its products are of f32, or of i16 for bytes."""
-    inputs, outputs = problem.channels, Product(0, 0, problem.filters).padded_columns
+    inputs, outputs = _depth(problem, axes), Product(0, 0, problem.filters // problem.groups).padded_columns
     words = outputs * inputs / per_word(f32 if problem.image.dtype is f32 else i16)
     tiles, points = problem.typical(dims.prod(axis.count for axis in axes)), math.prod(axis.points for axis in axes)
-    computing = tiles * (words / 2 + len(axes) * _TRANSFORM_CYCLES * (inputs + outputs)) / target().lanes
-    return points * max(computing, words * WORD / BYTES_PER_CYCLE)
+    transforming = _TRANSFORM_CYCLES[len(toom_cook.transformed(axes))] * (inputs + outputs)
+    computing = tiles * (words / 2 + transforming) / target().lanes
+    return problem.groups * points * max(computing, words * WORD / BYTES_PER_CYCLE)
