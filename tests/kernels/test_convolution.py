@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from native import check, weights
 
+import glassine
 from glassine.dtypes import f32
+from glassine.ir import trace
 from glassine.lower.auction import preferring
 from glassine.ops import Concat, Conv, ConvTranspose, Relu, Sigmoid
 
@@ -80,6 +82,16 @@ def test_winograd_takes_volumes_strides_groups_and_long_windows(each_target, sha
             lambda x: Relu(Conv(Conv(x, mix), w, weights(len(w)), **attributes)), runs, x=f32[("n", channels, *space)]
         )
     assert "Winograd" in steps[-1].detail
+
+
+@pytest.mark.parametrize("dilation", [1, 6, 12, 36])
+def test_taps_that_lie_in_the_padding_are_skipped_and_change_no_bit(each_target, dilation):
+    w, attributes = weights(40, 24, 3, 3), {"dilations": [dilation] * 2, "pads": [dilation] * 4}
+    runs = [{"n": 7, "h": 1, "w": 1}, {"n": 1, "h": 2, "w": 2}, {"n": 2, "h": 13, "w": 20}]
+    check(lambda x: Conv(x, w, **attributes), runs, x=f32["n", 24, "h", "w"])
+    model = glassine.compile(trace(lambda x: Conv(x, w, **attributes), x=f32["n", 24, 5, 7]), backend="jit")
+    x = weights(3, 24, 5, 7, seed=2)
+    np.testing.assert_array_equal(model.run({"x": x[1:2]})["y"], model.run({"x": x})["y"][1:2])
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 1)])

@@ -114,6 +114,12 @@ def test_bf16_products_are_the_f32_sums_of_rounded_factors(depth, columns):
     assert_close(found, x.astype(bf16.numpy).astype("f4") @ w.astype(bf16.numpy).astype("f4"))
 
 
+@pytest.mark.parametrize("depth", [32, 77])
+def test_each_of_many_matrices_meets_its_own_vector_by_dot_products(each_target, depth):
+    steps = check(lambda a, b: a @ b, ROWS, a=f32[3, "m", depth], b=f32[3, depth, 1])
+    assert "dot products" in steps[-1].detail
+
+
 def test_bias_activation_and_residual_join_the_product():
     steps = check(lambda x: Gelu(x @ weights(40, 40) + weights(40)) + x, ROWS, x=f32[2, "m", 40])
     assert len(steps) == 1

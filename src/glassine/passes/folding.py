@@ -42,13 +42,15 @@ def expand_constants(node: Node) -> _Folded:
 def precompute_constants(node: Node) -> _Folded:
     """Compute once what every run would, such as projected position tables, even if no file should hold it.
 
-    Broadcasts stay, since they cost nothing, and so do Casts, which keep weights narrow.
+    Broadcasts stay, since they cost nothing, and so do Casts, which keep weights narrow. A result may be as large
+    as its operands, for which a run would need room anyway.
     """
     if node.op in (Cast, ConstantOfShape, Expand) or node.op.domain:
         return None
     if not node.inputs or any(value is not None and value.producer.op is not Constant for value in node.inputs):
         return None
-    return _fold(node, _MAX_GROWTH_IN_MEMORY)
+    read = sum(_bytes(value.tensor, 0) for value in node.inputs if value is not None and value.has_shape)
+    return _fold(node, max(_MAX_GROWTH_IN_MEMORY, read))
 
 
 @rule(*(op for op in registered() if op.has("elementwise") and op.is_pure and not op.domain), reach=1)

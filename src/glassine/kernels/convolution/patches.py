@@ -9,7 +9,7 @@ from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim, Shape
-from glassine.dtypes import i64
+from glassine.dtypes import i64, u8
 from glassine.jit import Lanes, Tensor, at_most, loop, number, scratch, select, target, variable, when
 from glassine.jit.control import forever, unravel
 from glassine.jit.numbers import Index
@@ -21,8 +21,9 @@ from glassine.kernels.matmul.rows import Cut, Pointers, per_word
 class Patches:
     """One row for each output pixel of `x[group, image, *space, channel]`, whose channels are contiguous.
 
-    A task lists the address of every tap of its rows; a tap in the padding points at `zeros`. The product's output is
-    `[group, ..., pixel, channel]`, with the pixels in row-major order over however many axes.
+    A task lists the address of every tap of its rows; a tap in the padding points at `zeros`, and a tile skips one
+    that does so for all its rows. The product's output is `[group, ..., pixel, channel]`, with the pixels in row-major
+    order over however many axes.
     """
 
     x: Tensor
@@ -53,7 +54,8 @@ class Patches:
 
         def cut(row: Index, start: Any, depth: Any) -> Pointers:
             taps = table.sliced(0, start // self.grain, depth // self.grain)
-            return Pointers(taps.sliced(1, row, capacity), self.grain)
+            blank = 0 if self.x.dtype is u8 else self.zeros.address()  # bytes are padded with their zero point
+            return Pointers(taps.sliced(1, row, capacity), self.grain, blank)
 
         def block(outer: tuple[Any, ...], first: Index, count: Index) -> Cut:
             pixel = sum(index * stride for index, stride in zip((*outer[1:], first), dense_strides(shape[1:-1])))

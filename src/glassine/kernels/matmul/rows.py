@@ -30,6 +30,8 @@ class Pointers:
 
     table: Tensor
     depth: Index
+    blank: Index = 0
+    """The address of a piece that is all zeros, and need not be multiplied."""
 
 
 Cut: TypeAlias = Callable[[Index, Index, Index], "Tensor | Pointers"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -124,7 +125,7 @@ class Tile:
         """
         left: list[Index]
         if isinstance(a, Pointers):
-            access, left = "pointers", [a.table.address(), 0, a.table.strides[0], a.table.shape[0], a.depth]
+            access, left = "pointers", [a.table.address(), a.blank, a.table.strides[0], a.table.shape[0], a.depth]
         else:
             access = "rows" if isinstance(a.strides[-1], int) and a.strides[-1] == 1 else "strided"
             *outer, step = (0, *a.strides)[-3:]
@@ -199,16 +200,17 @@ def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
 
     @routine
     def tile(
-        rows: Number, a: Number, a_panel: Number, a_stride: Number, step_or_taps: Number, depth: Number,
+        rows: Number, a: Number, panel_or_blank: Number, a_stride: Number, step_or_taps: Number, depth: Number,
         b: Number, count: Number, b_stride: Number, c: Number, c_panel: Number, c_row: Number,
         add: Number, ahead: Number, pace: Number,
     ) -> None:  # fmt: skip
         lanes, prefetcher = target().lanes, Prefetcher(ahead, pace, width)
+        is_listed = access == "pointers"
 
         def line(panel: Number, tap: Index, top: int, below: Index) -> Tensor:
             """Return the words of one piece of a row of A."""
             row = top + below
-            start = memory(a)[tap * a_stride + row] if access == "pointers" else a + panel * a_panel + row * a_stride
+            start = memory(a)[tap * a_stride + row] if is_listed else a + panel * panel_or_blank + row * a_stride
             start = pinned.opaque(start)  # or each step adds up the row's address again
             return Tensor(start, kind.sums, (depth,), (step_or_taps if access == "strided" else 1,))
 
@@ -218,10 +220,12 @@ def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
             columns = [(p, Lanes(j, lanes)) for p in range(together) for j in range(0, width, lanes)]
             sums = [{column: accumulator(0, kind.sums) for column in columns} for _ in range(height)]
             places = [(total, (p, i, j)) for i, row in enumerate(sums) for (p, j), total in row.items()]
-            for tap in loop(step_or_taps if access == "pointers" else 1):
+            for tap in loop(step_or_taps if is_listed else 1):
                 first = panel * b_stride + tap * depth * width
                 weights = Tensor(b, kind.sums, (together, depth, width), (b_stride, width, 1), first)
-                kind.add_depth(sums, functools.partial(line, panel, tap, top), weights, prefetcher)
+                are_real = (memory(a)[tap * a_stride + top + i] != panel_or_blank for i in range(height))
+                with when(functools.reduce(operator.or_, are_real) if is_listed else True):
+                    kind.add_depth(sums, functools.partial(line, panel, tap, top), weights, prefetcher)
             with when(add != 0):  # last, since a sum of short sums rounds less than one long sum
                 for total, index in places:
                     total += out[index]
@@ -231,7 +235,7 @@ def _routine(kind: Tile, access: str, width: int) -> Callable[[], Code]:
         most = max(ROWS * panels.width() // width, 1) if width > panels.width() else kind.height
         for height in cases(rows, range(1, kind.height + 1)):
             together = kind.together(height, width)
-            spanned = select(a_panel == 0, count - count % together, 0) if together > 1 else 0
+            spanned = select(is_listed or panel_or_blank == 0, count - count % together, 0) if together > 1 else 0
             for panel in loop(0, spanned, together):
                 across(panel, together, 0, height)
             for panel in loop(spanned, count):

@@ -11,7 +11,7 @@ from glassine.dtypes import f32, i8, u8, u16
 from glassine.ir import Node
 from glassine.jit.tensor import coalesce
 from glassine.kernels.convolution.patches import Patches
-from glassine.kernels.matmul.format import Format
+from glassine.kernels.matmul.format import Format, Stage
 from glassine.kernels.matmul.gemm import launch_product
 from glassine.kernels.matmul.rows import per_word
 from glassine.lower.auction import Context
@@ -46,10 +46,13 @@ def offer_gemm(form: Format, problem: Convolution, context: Context) -> Offer | 
 
     kernel = "pointwise convolution as GEMM" if is_pointwise else "convolution as implicit GEMM"
     rows, precision = problem.typical(dims.prod(problem.window.output)), context.precision(problem.node)
-    return offer_product(
+    offer = offer_product(
         form, weights, weights.product(rows, rows), precision, context, kernel=kernel, emit=emit, reads=reads,
         writes=channels_last,
     )  # fmt: skip
+    if isinstance(offer, str) or form.operand is not f32 or form.stage is not Stage or form.driver:
+        return offer
+    return replace(offer, cycles=offer.cycles * problem.real_share)  # a format that copies its rows skips nothing
 
 
 def _merges_rows_of_taps(problem: Convolution) -> bool:

@@ -26,6 +26,7 @@ _TYPICAL_SAMPLES = 8192
 """Of a signal that the model shortens step by step, such as a recording. One that it cuts into frames at once may be
 a short piece of a stream."""
 _MOST_PLANES = 4
+_FAR_APART, _SAMPLES = 4, 32
 
 
 def unusual_weights(node: Node) -> str | None:
@@ -95,6 +96,19 @@ class Convolution:
         if len(self.taps) == 1 and dims.estimate(self.image.shape[2], size) in range(3, size // 2):
             size = _TYPICAL_SAMPLES
         return dims.estimate(self.image.shape[0], 1) * dims.estimate(places, size)
+
+    @property
+    def real_share(self) -> float:
+        """The part of a typical run's taps that is left once those are skipped which are padding for a whole tile."""
+        share, window = 1.0, self.window
+        for axis, taps in enumerate(self.taps):
+            sizes = self.image.shape[axis + 2], window.output[axis], window.begins[axis]
+            size, outputs, begin = (dims.estimate(each, _TYPICAL_SIZE) for each in sizes)
+            if window.dilations[axis] >= _FAR_APART or window.output[axis] == 1:
+                starts = np.linspace(0, max(outputs - 1, 0), _SAMPLES)[:, np.newaxis] * window.strides[axis] - begin
+                reads = starts + np.arange(taps) * window.dilations[axis]
+                share *= np.mean((reads >= 0) & (reads < size))
+        return float(share)
 
     def flops(self, y: Destination) -> Dim:
         """Return the arithmetic of the direct sum."""
