@@ -220,6 +220,16 @@ def test_whole_transforms_give_a_multiple_of_the_convolution(points, taps):
     assert 255 * abs(of_input).sum(1).max() ** 2 < 2**15  # both axes of an image of bytes stay in 16 bits
 
 
+@pytest.mark.parametrize("perm", [(0, 1, 2), (0, 2, 1)])
+def test_dynamic_quantization_reads_long_runs_with_gaps_where_they_lie(each_target, perm):
+    runs = [{"b": b, "n": n} for b, n in ((0, 9), (1, 1), (3, 2), (5, 300))]
+
+    def function(x):
+        return ops.DynamicQuantizeLinear(ops.Transpose(ops.Slice(x, [1], [2**62], [1]), perm=perm))
+
+    assert len(check(function, runs, x=f32["b", "n", 64]).steps) == 1
+
+
 def test_dynamic_quantization(each_target):
     check(lambda x: ops.DynamicQuantizeLinear(x), [{"n": n} for n in (1, 77, 100_003)], x=f32[3, "n"])
 

@@ -18,7 +18,7 @@ from glassine.jit.pool import pool
 from glassine.runtime.arenas import LENT_TOGETHER, Arenas, address_of
 from glassine.runtime.host import services
 from glassine.runtime.instructions import NEVER, Fixed
-from glassine.runtime.lending import Loan
+from glassine.runtime.lending import Loan, cache_pairs
 from glassine.runtime.plan import ROOM
 from glassine.runtime.program import FilledSlot, Grow, Program
 
@@ -38,6 +38,7 @@ class Machine:
         self._shapes: dict[tuple[Dim, ...], list[int]] = {}
         """The shapes of this epoch's views. The caches of a decoder's layers all have the same."""
         self._grown: set[int] = set()
+        self._growing = {pair.present: pair.axis for pair in cache_pairs(program)} if ROOM in program.symbols else {}
         self._lent: dict[int, np.ndarray] = {}
         """The caller's buffers that stand in for arenas in this run, by address."""
         words = aligned(len(program.registers), np.int64)
@@ -227,6 +228,10 @@ class Machine:
             view = np.empty(shape, dtype)
         elif slot.view is None:
             view = np.ndarray(shape, dtype, memory, start)
+        elif (axis := self._growing.get(name)) is not None:  # as below, but a decoder has many and they should be quick
+            room = max(self.registers[self.program.symbols[ROOM]], shape[axis])
+            view = np.ndarray((*shape[:axis], room, *shape[axis + 1 :]), dtype, memory, start)
+            view = view if room == shape[axis] else view[(*[slice(None)] * axis, slice(shape[axis]))]
         else:
             strides = [self.evaluate(stride) * dtype.itemsize for stride in slot.view.strides]
             view = np.ndarray(shape, dtype, memory, start + self.evaluate(slot.view.offset) * dtype.itemsize, strides)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from glassine import dims
 from glassine.dtypes import DType, u8, u16, u32, u64
-from glassine.jit import In, Out, Tensor, kernel, lanes, select, target
+from glassine.jit import In, Out, Tensor, kernel, lanes, select
 from glassine.jit.launch import Launch
 from glassine.jit.numbers import is_native
 from glassine.jit.tensor import coalesce
@@ -51,7 +51,7 @@ def move(x: Tensor, y: Tensor) -> Launch:
 @kernel
 def _move(x: In, y: Out) -> None:
     for row, start, length in spans(y.shape, 2):
-        for j in lanes(select(x.address() == y.address(), 0, length), width=2 * target().lanes):
+        for j in lanes(select(x.address() == y.address(), 0, length)):
             y[(*row, j + start)] = x[(*row, j + start)]
 
 

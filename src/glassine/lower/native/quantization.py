@@ -8,11 +8,14 @@ from dataclasses import replace
 from glassine import dims, ops
 from glassine.dtypes import f32, i32, u8
 from glassine.ir import Node
+from glassine.jit import Tensor
 from glassine.jit.bytes import QUAD
+from glassine.jit.tensor import coalesce, dense_strides
 from glassine.kernels.matmul.format import Packed
 from glassine.kernels.matmul.formats.int8 import Int8
 from glassine.kernels.quantization.centered import pack_columns, stage_rows
 from glassine.kernels.quantization.dynamic import find_ranges, pieces, quantize_rows, quantize_to_range
+from glassine.kernels.traversal import memory_order
 from glassine.lower.builder import Builder
 from glassine.lower.candidate import Order, candidate, dense, like_input
 from glassine.lower.layout import Operands
@@ -20,15 +23,27 @@ from glassine.lower.native.attention.groups import by_group
 from glassine.lower.native.matmul import multiply, with_slack
 from glassine.lower.operators import MIDDLE_BYTE, CenteredMatMul, QuantizeRows
 
-
-def _without_gaps(node: Node, operands: Operands) -> Mapping[int, Order]:
-    return {0: like_input(node, operands)}
+_LONG_RUN = 2048
 
 
-@candidate("dynamic quantisation", ops.DynamicQuantizeLinear, reads=_without_gaps, writes=like_input)
+def _as_runs(x: Tensor) -> Tensor | None:
+    """View `x` as one contiguous run, or as a few long ones, like the heads of a cache that has room to grow."""
+    (x,) = coalesce([x.transposed(*memory_order(x))])
+    if x.strides[-1] != 1 or x.rank > 2 or (x.rank == 2 and dims.estimate(x.shape[1]) < _LONG_RUN):
+        return None
+    return x if x.rank == 2 else x.unsqueezed(0)
+
+
+def _in_runs(node: Node, operands: Operands) -> Mapping[int, Order]:
+    return {} if _as_runs(operands.input(0)) else {0: like_input(node, operands)}
+
+
+@candidate("dynamic quantisation", ops.DynamicQuantizeLinear, reads=_in_runs, writes=like_input)
 def _whole_tensor(node: Node, builder: Builder) -> None:
-    x, y = (replace(tensor, shape=(tensor.size,), strides=(1,)) for tensor in (builder.input(0), builder.output()))
-    ranges = builder.temporary(f32, pieces(x.size), 2)
+    x = builder.input(0)
+    x = _as_runs(x) or replace(x, shape=(1, x.size), strides=(0, 1))
+    y, ranges = builder.output(), builder.temporary(f32, x.shape[0], pieces(x), 2)
+    y = replace(y, shape=x.shape, strides=dense_strides(x.shape))
     builder.launch(find_ranges.launch(x, ranges))
     builder.launch(quantize_to_range.launch(x, ranges, y, builder.output(1), builder.output(2)), 4 * x.size)
 
