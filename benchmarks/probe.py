@@ -54,6 +54,14 @@ class Probe:
         _wait_until_quiet()
         return durations
 
+    def decode(self, path: str, way: str, past: int, tokens: int) -> tuple[list[float], np.ndarray]:
+        """Time each token of an exported decoder behind ONNX Runtime's interface. Gives the last logits too."""
+        from benchmarks.carrying import decode
+
+        results = decode(self.engine, path, way, past, tokens)
+        _wait_until_quiet()
+        return results
+
     def first_result(self, path: str, feed: Feed) -> tuple[float, float]:
         """Load and run once. Gives the system's monotonic clock then, and the peak resident megabytes so far."""
         self.load(path)

@@ -81,6 +81,12 @@ UNTUNED = {
     "ft-transformer": _rows(64, 14, 8),
     "tabular-resnet": _rows(256, 54, 4),
     "nbeats": _rows(64, 168, 0),
+    "deeplab": _images(384),
+    "video-resnet": Inputs(photographs, (8, 56, 56), (5, 56, 56), {0: "frames"}),
+    "small-image-resnet": _images(32, any_size=False),
+    "inception": _images(288),
+    "quartznet": _frames(400, 64),
+    "dcgan": _rows(4, 100, 0),
 }
 """The architectures of the suite `wide`."""
 

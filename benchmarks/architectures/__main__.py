@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from benchmarks.architectures import audio, detection, tables, text, vision
+from benchmarks.architectures import audio, detection, tables, text, vision, windows
 from benchmarks.architectures.weights import seed_weights
 from benchmarks.seeded import INPUTS
 
 _BUILDERS = {
     build.__name__.replace("_", "-"): build
-    for module in (audio, detection, tables, text, vision)
+    for module in (audio, detection, tables, text, vision, windows)
     for build in module.ARCHITECTURES
 }
 

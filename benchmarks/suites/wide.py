@@ -15,7 +15,7 @@ _ROUND_SECONDS = 0.12
 
 
 def wide(settings: Settings) -> list[Table]:
-    """28 architectures from both exporters, with fixed and dynamic sizes. --only takes architectures or rows."""
+    """34 architectures from both exporters, with fixed and dynamic sizes. --only takes architectures or rows."""
     chosen = [
         row for name, row in WIDE.items() if not settings.only or {name, name.rsplit("-", 2)[0]} & {*settings.only}
     ]
