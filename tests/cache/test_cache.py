@@ -239,15 +239,15 @@ def test_a_stream_comes_from_the_cache():
 
 @pytest.mark.parametrize("is_attention", [False, True])
 def test_a_stream_whose_cache_grows_in_place_starts_without_reading_the_model(is_attention, monkeypatch):
-    appending = """g (float[s] x, float[n] past_x) => (float y, float[?] present_x) {
+    appending = """g (float[s,1,1] x, float[n,1,1] past_x) => (float y, float[?,1,1] present_x) {
         present_x = Concat<axis=0>(past_x, x)  y = ReduceSum<keepdims=0>(present_x) }"""
     source = models.DECODER.encode() if is_attention else parsed(appending)
-    feeds = [models.token_feed(index) if is_attention else {"x": [1.0, 2.0]} for index in range(3)]
+    feeds = [models.token_feed(index) if is_attention else {"x": [[[1.0]], [[2.0]]]} for index in range(3)]
     glassine.compile(source)  # its entry is not the stream's
     cold = glassine.Stream(source, {"present_*": "past_*"})
     monkeypatch.delattr("glassine.api.source.Source.graph")
     warm = glassine.Stream(source, {"present_*": "past_*"})
-    assert any(step.updates for step in warm._model.plan.steps)
+    assert any(step.updates for step in warm._model.plan.steps) if is_attention else warm._lender.growing
     np.testing.assert_equal([warm.run(feed) for feed in feeds], [cold.run(feed) for feed in feeds])
 
 

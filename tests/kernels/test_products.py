@@ -6,7 +6,14 @@ from native import assert_close, check, weights
 import glassine
 from glassine.dtypes import bf16, f32
 from glassine.ir import trace
-from glassine.jit import target
+from glassine.jit import Tensor, target
+from glassine.jit.direct import run
+from glassine.kernels.elementwise.formula import Destination
+from glassine.kernels.matmul.format import Packed
+from glassine.kernels.matmul.formats.paired import Paired, staging
+from glassine.kernels.matmul.formats.paired.pattern import Pattern
+from glassine.kernels.matmul.gemm import launch_product
+from glassine.kernels.matmul.rows import Matrix
 from glassine.lower.auction import preferring
 from glassine.ops import Gather, Gelu, Gemm, MatMul, Relu, Transpose
 
@@ -67,6 +74,21 @@ def test_pairing_keeps_its_accuracy_whatever_the_scales_of_rows_and_columns(spre
     found, detail = product(x, w)
     assert "paired" in detail or spread > 1
     assert (abs(found - x.astype("f8") @ w) / (abs(x) @ abs(w))).max() < 2e-6
+
+
+def test_the_pattern_of_avx512_is_right_on_every_cpu_that_pairs(pairing, monkeypatch):
+    class Thirds(Paired):
+        """A format of its own, whose code no other test shares."""
+
+    monkeypatch.setattr(Pattern, "of_target", lambda: Pattern(3, (0,), 4, 3))
+    monkeypatch.setattr(staging, "_stage_rows", staging._staging(False))
+    x, w = weights(23, 401, seed=2), weights(401, 64)
+    x[5, 1:] = 0
+    form, y = Thirds(), np.zeros((23, 64), np.float32)
+    arrays = {"x": x, "y": y} | dict(zip(("panels", "factors", "columns"), form.pack(w[np.newaxis])))
+    a, out, panels, *extras = (Tensor.dense(name, f32, array.shape) for name, array in arrays.items())
+    run(launch_product(Matrix(a), Packed(form, panels, form.width(64), tuple(extras)), Destination(out)), arrays)
+    assert_close(y, x @ w)
 
 
 @PAIRS

@@ -42,7 +42,7 @@ from glassine.kernels.convolution.toom_cook import Axis
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.matmul import panels
 from glassine.kernels.matmul.formats import Float32
-from glassine.kernels.matmul.formats.int8 import Int16
+from glassine.kernels.matmul.formats.shorts import Int16
 from glassine.kernels.matmul.rows import cover, per_word, split
 from glassine.kernels.matmul.tile import ROWS, Prefetch
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from glassine import dims
 from glassine.dims import Dim
-from glassine.dtypes import i8, i16, i32, i64, u8
+from glassine.dtypes import i8, i32, u8
 from glassine.jit import (
     In,
     Lanes,
@@ -20,28 +18,21 @@ from glassine.jit import (
     Tensor,
     accumulator,
     at_most,
-    branch,
     kernel,
-    lanes,
     loop,
     number,
     parallel,
     pinned,
-    scratch,
     select,
     target,
 )
-from glassine.jit.bytes import QUAD, SMALL, dot, dot_shorts, dot_small, has_dot, rewards_small, signed_dot, widen
+from glassine.jit.bytes import QUAD, SMALL, dot, dot_small, has_dot, rewards_small, signed_dot
 from glassine.jit.direct import aligned
 from glassine.jit.numbers import Index
-from glassine.jit.tensor import local, memory, odd_lines
-from glassine.kernels.matmul.format import Budget, Format, Packed, Product, Stage, Work
-from glassine.kernels.matmul.rows import Cut, Rows, runs
-from glassine.kernels.matmul.tile import ROWS, Prefetch, Prefetcher, Sums, Tile, add_by_lane, add_by_word
-
-_STRETCH = 64
-"""How many words of each row are widened at a time."""
-_FEW_ROWS = 2 * ROWS
+from glassine.kernels.matmul.format import Budget, Format, Product, Stage
+from glassine.kernels.matmul.formats.shorts import Int16, Widened, add_as_shorts
+from glassine.kernels.matmul.rows import Rows
+from glassine.kernels.matmul.tile import ROWS, Prefetcher, Sums, Tile, add_by_lane, add_by_word
 
 
 def pack_bytes(b: np.ndarray, width: int, grain: int = 1) -> np.ndarray:
@@ -74,45 +65,6 @@ def pack_quads(b: In, packed: Out) -> None:
             packed[(*outer, panel, tap, quad, Lanes(0, width))] = word
 
 
-class _Widened(Stage):
-    """Holds a block of rows and a task's panels as i16. A quad becomes two words: its even bytes, and its odd ones.
-
-    A block of few rows would not repay that, and is left to the tile of bytes.
-    """
-
-    def __init__(self, a: Rows, b: Packed, capacity: int, pass_depth: Dim) -> None:
-        super().__init__(a, b, capacity, pass_depth)
-        self.rows, self.count = scratch(i32, capacity, odd_lines(2 * a.depth + target().lanes)), scratch(i64, 1)
-        self.panels: Tensor
-
-    def reserve(self, panels: int) -> None:
-        self.panels = scratch(i32, panels, 2 * self.pass_depth, self.b.width)
-
-    def fill(self, cut: Cut, count: Index) -> None:
-        self.count[0], size = count, 2 * target().lanes
-        order = [quad + place for quad in range(0, size, QUAD) for place in (0, 2, 1, 3)]
-        for i in loop(select(self.count[0] > _FEW_ROWS, count, 0)):
-            for start, words in runs(cut(i, 0, self.a.depth)):
-                source, shorts = memory(words.address(), i32), memory(self.rows.address(i, 2 * start), i16)
-                for j in lanes(words.shape[0], width=size // QUAD):
-                    shorts[Lanes(j.start * QUAD, size)] = source[j].view(u8).shuffle(order).to(i16)
-
-    def multiply(self, cut: Cut, work: Work) -> None:
-        (used, depth, width), ahead = work.b.shape, work.prefetch
-        for is_widened in branch(self.count[0] > _FEW_ROWS):
-            if not is_widened:
-                super().multiply(cut, work)
-                continue
-            b = Tensor.dense(self.panels.base, i32, (used, 2 * depth, width))
-            for panel in loop(select(number(work.row) == 0, used, 0)):
-                for k in loop(depth):
-                    for j, parity in itertools.product(range(0, width, target().lanes), (0, 1)):
-                        columns = Lanes(j, target().lanes)
-                        b[panel, 2 * k + parity, columns] = widen(work.b[panel, k, columns].view(i8), parity).view(i32)
-            a = self.rows.sliced(0, work.row, work.height).sliced(1, 2 * work.start, 2 * depth)
-            Int16().multiply(a, work.height, b, work.c, work.start, Prefetch(ahead.address, (ahead.pace + 1) // 2))
-
-
 class Int8(Format):
     """Any bytes. Where x86 has no dot product of them, they are widened to 16 bits."""
 
@@ -135,14 +87,14 @@ class Int8(Format):
     def budget(self) -> Budget:
         """Chosen on minilm-int8 and resnet50-int8. More rows share the widening of a panel."""
         budget = replace(super().budget(), group_bytes=target().l1_share(0.54))
-        return replace(budget, rows=(144, 204), resident_rows=144) if self.stage is _Widened else budget
+        return replace(budget, rows=(144, 204), resident_rows=144) if self.stage is Widened else budget
 
     @property
     def stage(self) -> type[Stage]:
-        return _Widened if target().is_x86 and not has_dot(target()) else Stage
+        return Widened if target().is_x86 and not has_dot(target()) else Stage
 
     def footprint(self, a: Rows, steps: Dim) -> Dim:
-        return 2 * steps if self.stage is _Widened else a.footprint
+        return 2 * steps if self.stage is Widened else a.footprint
 
     def pack(self, b: np.ndarray) -> tuple[np.ndarray, ...]:
         return (pack_bytes(b, self.width(b.shape[-1])),)
@@ -156,7 +108,7 @@ class Int8(Format):
         elif target().has("dotprod"):
             _add_as_signed(sums, line, b, prefetcher)
         elif target().is_x86 and len(sums) > 1:  # one row shares nothing that would pay
-            _add_as_shorts(sums, line, b, prefetcher)
+            add_as_shorts(sums, line, b, prefetcher)
         else:
             add_by_word(sums, [line(i) for i in range(len(sums))], b, prefetcher, dot)
 
@@ -186,28 +138,6 @@ class Int7(Int8):
     add_depth = Tile.add_depth
 
 
-class Int16(Tile):
-    """The tile for pairs of i16, on x86. Winograd's transforms turn bytes into those."""
-
-    SPEEDUP = 2
-    sums = i32
-
-    def add_depth(self, sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
-        lines = [line(i) for i in range(len(sums))]
-        for k in prefetcher.steps(b.shape[1]):
-            _add_shorts(sums, (words[k] for words in lines), [b[p, k, j] for p, j in sums[0]])
-
-
-def _add_shorts(sums: Sums, words: Iterable[Number], vectors: list[Number]) -> None:
-    """Add one step along the depth, two vectors at a time."""
-    for row, word in zip(sums, words):
-        totals, everywhere = list(row.values()), word.splat(target().lanes)
-        for first in range(0, len(totals), 2):
-            some = totals[first : first + 2]
-            for total, added in zip(some, dot_shorts(some, everywhere, vectors[first : first + 2])):
-                total.set(added)
-
-
 def _add_as_signed(sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
     """Add a · b = (a − 128) · b − (−128) · b, in products of signed bytes. The last term is one more row."""
     lines, least = [line(i) for i in range(len(sums))], number(-128, i8).splat(QUAD * target().lanes).view(i32)
@@ -216,24 +146,3 @@ def _add_as_signed(sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefe
     for row in sums:
         for column, total in row.items():
             total -= offsets[column]
-
-
-def _add_as_shorts(sums: Sums, line: Callable[[Index], Tensor], b: Tensor, prefetcher: Prefetcher) -> None:
-    """Add the products of the even bytes and of the odd ones, each widened to 16 bits."""
-    shorts, depth = local(i32, len(sums), 2, _STRETCH), b.shape[1]
-    for start in loop(0, depth, _STRETCH):
-        length = number(at_most(depth - start, _STRETCH))
-        _widen_rows(line, start, length, shorts)
-        for k in prefetcher.steps(length):
-            for parity in (0, 1):  # B is widened here, once for all the rows
-                vectors = [widen(b.sliced(1, start, length)[p, k, j].view(i8), parity) for p, j in sums[0]]
-                _add_shorts(sums, (shorts[i, parity, k] for i in range(len(sums))), vectors)
-
-
-def _widen_rows(line: Callable[[Index], Tensor], start: Any, length: Any, shorts: Tensor) -> None:
-    """shorts[row, parity, :] = the even or the odd bytes in so many words of a row, as i16."""
-    for row in loop(shorts.shape[0]):
-        words = line(row).sliced(0, start, length)
-        for j in lanes(length):
-            for parity in (0, 1):
-                shorts[row, parity, Lanes(j.start, j.width)] = widen(words[j].view(u8), parity).view(i32)
