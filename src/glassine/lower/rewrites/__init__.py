@@ -24,6 +24,7 @@ from glassine.lower.rewrites.convolutions import convolutions
 from glassine.lower.rewrites.dequantize import quantized_patterns
 from glassine.lower.rewrites.integer import integer_products
 from glassine.lower.rewrites.layers import layers
+from glassine.lower.rewrites.merged_heads import MERGED_HEADS
 from glassine.lower.rewrites.narrow import in_float32
 from glassine.lower.rewrites.projections import merged_projections
 from glassine.lower.rewrites.requantize import requantization
@@ -44,7 +45,9 @@ from glassine.passes.weights import fold_pad_into_conv
 from glassine.rewrite import Report, RuleSet, drive, rule
 from glassine.rewrite.rules import Rule
 
-_REASSOCIATIONS = precompute_constants + transpose_batched_matrices + fuse_attention + convolve_before_upsampling
+_REASSOCIATIONS = RuleSet(
+    precompute_constants, transpose_batched_matrices, MERGED_HEADS, fuse_attention, convolve_before_upsampling
+)
 """The rules that run once sizes are settled, unless the compile is strict."""
 
 
