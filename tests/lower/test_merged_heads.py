@@ -45,7 +45,8 @@ def test_a_bias_for_each_merged_head_is_split_too():
     def function(x, mask, slopes):
         return attend(x, mask, extra=lambda scores: scores + reshape(slopes, -1, 1, extents(mask)[1]))
 
-    steps = check(function, RUNS, x=f32["b", "n", 12], mask=boolean["b", "n"], slopes=f32["b", HEADS, "n"])
+    runs = [sizes | {"c": sizes["b"]} for sizes in RUNS]
+    steps = check(function, runs, x=f32["b", "n", 12], mask=boolean["b", "n"], slopes=f32["c", HEADS, "n"])
     assert "FusedAttention" in [step.operator for step in steps]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -62,6 +63,9 @@ def unify(graph: Graph) -> None:
 
 def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
     """Record that two sizes are equal, if one of them is an atom that the other can stand for."""
+    factor = math.gcd(*(term for side in (left, right) for term in _coefficients(side)))
+    if factor > 1:  # as where the heads were merged into the batches of two inputs
+        left, right = left // factor, right // factor
     for unknown, known in sorted([(right, left), (left, right)], key=lambda pair: -complexity(pair[0])):
         atom = unknown.atom if isinstance(unknown, dims.Expr) else None
         if atom is None or unknown == known or dims.substitute(known, {atom: 0}) != known:
@@ -72,6 +76,10 @@ def _learn(equal: dict[Atom, Dim], left: Dim, right: Dim) -> None:
             equal[other] = dims.substitute(value, {atom: known})
         equal[atom] = known
         return
+
+
+def _coefficients(size: Dim) -> list[int]:
+    return [factor for _, factor in size.terms] if isinstance(size, dims.Expr) else [size]
 
 
 @rule(ops.NonZero)
