@@ -156,6 +156,24 @@ def test_a_buffer_that_is_too_small_is_refused_and_not_overrun(serialize):
     assert not memory.any()
 
 
+def test_a_buffer_of_strings_is_refused_and_not_written(serialize):
+    session = glassine.ort.InferenceSession(serialize("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    binding, texts = session.io_binding(), np.full(10_000, "a", object)
+    binding.bind_cpu_input("x", np.ones(10_000, np.float32))
+    binding.bind_ortvalue_output("y", glassine.ort.OrtValue.ortvalue_from_numpy(texts))
+    with pytest.raises(RuntimeError, match="but its buffer is"):
+        session.run_with_iobinding(binding)
+    assert set(texts) == {"a"}
+
+
+def test_a_built_file_appends_in_place_too(serialize, tmp_path):
+    glassine.build(serialize(DECODER), path := tmp_path / "m.glassine", targets=[glassine.jit.target().name])
+    history = generate(glassine.ort, glassine.ort.InferenceSession(path), (3, 1, 1))
+    assert len({found[2]._held.contents.ctypes.data for found, _ in history[1:]}) == 1
+    for value, array in zip(*history[-1]):
+        assert_close(value.numpy(), array)
+
+
 def test_group_query_attention_extends_a_buffer_that_is_bound_as_past_and_present(ort):
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17, "com.microsoft": 1]>
         g (float[1,1,64] q, float[1,1,32] k, float[1,2,n,16] pk, float[1,2,n,16] pv, int32[1] last, int64[1,t] mask)

@@ -119,7 +119,7 @@ def _start(buffer: np.ndarray, contents: np.ndarray) -> np.ndarray:
 
 
 def _is_worth_lending(x: np.ndarray) -> bool:
-    return x.nbytes >= _LEAST_BYTES and x.flags.carray
+    return x.nbytes >= _LEAST_BYTES and x.flags.carray and not x.dtype.hasobject
 
 
 def _is_same(fed: Any, buffer: np.ndarray) -> bool:

@@ -27,6 +27,7 @@ from glassine.lower.weights import array_of, is_constant
 _TRANSFORM_CYCLES = {1: 1.8, 2: 5}  # for a vector, by the axes that are transformed
 _DOUBT = 1 / 0.9  # a near tie goes to the direct sum
 _LEAST_CHANNELS = 8
+_LEAST_SAVING = 1.5  # of a tile on two axes, whose weights are much larger than those of a tile on one
 
 
 def offer_winograd(problem: Convolution, context: Context) -> Offer | str:
@@ -79,9 +80,12 @@ def _ways(problem: Convolution, axis: int) -> Iterator[Axis]:
 
 
 def _is_usable(problem: Convolution, axes: Sequence[Axis]) -> bool:
-    """Say whether the kernel takes such tiles, and in floats stays within four times the error of a plain sum."""
+    """Say whether such tiles suit the kernel, and in floats stay within four times the error of a plain sum."""
     transformed, depth = toom_cook.transformed(axes), _depth(problem, axes)
     if len(transformed) not in (1, 2):
+        return False
+    products = math.prod(axis.points * axis.phases / axis.outputs for axis in axes)
+    if len(transformed) == 2 and products * _LEAST_SAVING > math.prod(problem.taps):
         return False
     if problem.image.dtype is u8:
         return depth == problem.channels or problem.channels % per_word(i16) == 0
