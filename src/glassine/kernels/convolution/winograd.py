@@ -53,22 +53,25 @@ _GROUP_SHARE = 0.67  # of L1
 
 _LEAST_STREAMING_TILES, _MOST_TILES = 5, 8  # of the product, each `ROWS` of Winograd's
 _TILES_AHEAD = 3
+_SMALL_PRODUCT = 1 << 18
+"""NumPy's BLAS takes so many multiply-adds on one thread. Its others would spin on the cores that are compiling."""
 
 
 def transform_weights(w: np.ndarray, groups: int, axes: Sequence[Axis]) -> np.ndarray:
     """From `[output, input, *taps]` to `[group, panel, point, word of inputs, column]`."""
-    matrix, width = (
-        toom_cook.of_filters(axes).astype(np.float32),
-        panels.width(len(w) // groups, odd=w.dtype == np.float32),
-    )
+    matrix = toom_cook.of_filters(axes).astype(np.float32)
+    width = panels.width(len(w) // groups, odd=w.dtype == np.float32)
     w, each = toom_cook.by_phase(w, axes), 1 if w.dtype == np.float32 else per_word(i16)
     w = np.pad(w, [(0, 0), (0, 1), *[(0, 0)] * (w.ndim - 2)]) if w.shape[1] % each else w
     by_tap = panels.pack(w.reshape(groups, len(w) // groups, -1).mT, width)
     by_tap = by_tap.reshape(-1, w.shape[1] // each, each, matrix.shape[1], width).transpose(0, 3, 1, 4, 2)
     packed = aligned((len(by_tap), len(matrix), *by_tap.shape[2:4]), np.float32 if each == 1 else np.int32)
     evaluations = packed.view(np.float32 if each == 1 else np.int16).reshape(*packed.shape[:2], -1)
+    step = max(_SMALL_PRODUCT // matrix.size, 1)
     for panel, out in zip(by_tap, evaluations):
-        np.matmul(matrix, panel.reshape(len(panel), -1), out=out, dtype=np.float32, casting="unsafe")
+        taps = panel.reshape(len(panel), -1)
+        for part in (np.s_[:, start : start + step] for start in range(0, taps.shape[1], step)):
+            np.matmul(matrix, taps[part], out=out[part], dtype=np.float32, casting="unsafe")
     return packed.reshape(groups, -1, *packed.shape[1:])
 
 
