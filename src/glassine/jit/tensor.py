@@ -301,3 +301,9 @@ def coalesce(tensors: Sequence[Tensor], keep: int = 0) -> list[Tensor]:
         replace(tensor, shape=(*shape, *tensor.shape[free:]), strides=(*own, *tensor.strides[free:]))
         for tensor, own in zip(tensors, zip(*strides))
     ]
+
+
+def split_axis(x: Tensor, axis: int, parts: Dim, each: Dim) -> Tensor:
+    """View an axis as two: so many `parts`, of `each` elements."""
+    shape = (*x.shape[:axis], parts, each, *x.shape[axis + 1 :])
+    return replace(x, shape=shape, strides=(*x.strides[:axis], x.strides[axis] * each, *x.strides[axis:]))

@@ -76,6 +76,8 @@ tallies: dict[str | int, Tally] = {}
 class VerifiedSession(InferenceSession):
     """A session whose every run is repeated by ONNX Runtime. The caller gets glassine's results."""
 
+    _lends = False  # the real package must find the inputs as they were
+
     def __init__(self, path_or_bytes: Any, sess_options: Any = None, *arguments: Any, **keywords: Any) -> None:
         is_bytes = isinstance(path_or_bytes, bytes)
         key = hash(path_or_bytes) if is_bytes else str(path_or_bytes)
@@ -92,8 +94,6 @@ class VerifiedSession(InferenceSession):
         if self._real_session is None:
             self._tally.standard = self._tally.standard or Standard.of(glassine.load(self._compiled_source))
             self._tally.excuse = str(excuse or self._tally.excuse)
-
-    _lends = False  # the real package must find the inputs as they were
 
     def _fall_back(self, problem: Exception) -> None:
         super()._fall_back(problem)

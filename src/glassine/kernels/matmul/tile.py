@@ -92,8 +92,6 @@ class Tile:
 
     sums: ClassVar[DType] = f32
     """The type of the sums. Words of A and B are loaded as this too."""
-    spans_panels: ClassVar[bool] = True
-    """Whether one or two rows may take several panels at once, to have enough sums."""
 
     @property
     def height(self) -> int:
@@ -102,7 +100,7 @@ class Tile:
 
     def together(self, rows: int, width: int) -> int:
         """Return how many panels of this width a tile of so many rows takes at once."""
-        spans = self.spans_panels and width == panels.width()
+        spans = width == panels.width()
         return max(_CHAINS // (rows * width // target().lanes), 1) if spans else 1
 
     def accumulate(self, total: Number, a: Number, b: Number) -> Number:

@@ -31,6 +31,7 @@ from glassine.kernels.matmul.tile import ROWS, Prefetch, Prefetcher, Sums, Tile
 _STRETCH = 64
 """How many words of each row are widened at a time."""
 _FEW_ROWS = 2 * ROWS
+"""A block of no more rows is not widened as a whole."""
 
 
 class Int16(Tile):

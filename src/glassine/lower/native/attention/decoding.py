@@ -59,7 +59,8 @@ def _attend_and_copy(node: Node, builder: Builder) -> None:
         cache = replace(builder.output(index), shape=shape) if node.outputs[index:] else builder.temporary(f32, *shape)
         if past:
             is_alone = node.input(port).has_one_use and node.input(port).producer.op is Input and past.is_dense
-            builder.in_place.extend([(past.base, cache.base)] if is_alone and not node.input(port).exports else [])
+            if is_alone and not node.input(port).exports:
+                builder.in_place.append((past.base, cache.base))
             kept = replace(past, shape=(*shape[:2], room, width))
             builder.launch((move if is_alone else copy)(kept, cache.sliced(2, 0, room)))
         builder.launch(fill(cache.sliced(2, room, capacity - room)))

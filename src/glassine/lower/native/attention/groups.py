@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from glassine import dims
 from glassine.dims import Dim
 from glassine.jit import Tensor
 from glassine.jit.launch import Launch
+from glassine.jit.tensor import split_axis
 from glassine.kernels.attention.decoding import attend_few
 
 _FEW_QUERIES = 3
@@ -20,9 +20,7 @@ def by_group(x: Tensor, sharing: int) -> Tensor:
     """View `[..., head, row, column]` as `[..., group, head, row, column]`, with so many heads in a group."""
     if sharing == 1:
         return x.unsqueezed(-3)
-    (*batch, heads, rows, columns), (*outer, step, down, across) = x.shape, x.strides
-    shape = (*batch, heads // sharing, sharing, rows, columns)
-    return replace(x, shape=shape, strides=(*outer, step * sharing, step, down, across))
+    return split_axis(x, x.rank - 3, x.shape[-3] // sharing, sharing)
 
 
 def launch_attention(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from glassine import dims
 from glassine.dtypes import f32
 from glassine.ir import Node
 from glassine.jit import Tensor
+from glassine.jit.tensor import split_axis
 from glassine.kernels.elementwise.formula import Destination
 from glassine.kernels.movement.copy import copy_through
 from glassine.kernels.reduction.moments import PIECE, merge_moments, moments_of_pieces
@@ -46,6 +45,4 @@ def _standardizing(y: Destination, x: Tensor, count: int, epsilon: float, builde
 
 def _split(x: Tensor, axis: int, parts: int) -> Tensor:
     """View an axis as two, of which the first has so many `parts`."""
-    each, stride = x.shape[axis] // parts, x.strides[axis]
-    shape = (*x.shape[:axis], parts, each, *x.shape[axis + 1 :])
-    return replace(x, shape=shape, strides=(*x.strides[:axis], each * stride, stride, *x.strides[axis + 1 :]))
+    return split_axis(x, axis, parts, x.shape[axis] // parts)
